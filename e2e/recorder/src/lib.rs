@@ -1,0 +1,81 @@
+//! A preloaded library that appends each memory-related call to the NVIDIA driver to the file named by
+//! `IOCTL_RECORDING`. e2e/recordings/README.md gives the format.
+//!
+//! It shares no code with the guard, so that a mistake in the guard's layouts cannot hide in a recording.
+#![allow(unsafe_code)]
+
+use std::{
+    ffi::{c_int, c_ulong},
+    fs::OpenOptions,
+    io::Write,
+};
+
+const ALLOC: u8 = 0x2B;
+const CONTROL: u8 = 0x2A;
+const OTHER_CALLS: [u8; 6] = [0x27, 0x29, 0x34, 0x35, 0x4A, 0xD3];
+
+/// # Safety
+/// As for libc's `ioctl`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_int {
+    // SAFETY: the caller's own arguments go to the kernel unchanged.
+    let call = || c_int::try_from(unsafe { libc::syscall(libc::SYS_ioctl, fd, request, argument) }).unwrap_or(-1);
+    let [number, kind, ..] = request.to_le_bytes();
+    if kind != b'F' || argument.is_null() {
+        return call();
+    }
+    let size = usize::try_from((request >> 16) & 0x3FFF).unwrap_or(0);
+    // SAFETY: the request number states the argument's size.
+    let before = unsafe { copy(argument, size) };
+    let Some((params, params_size)) = params_of(number, &before) else {
+        return call();
+    };
+    // SAFETY: `params_of` gives the pointer and size that the driver itself reads.
+    let params_before = unsafe { copy(params, params_size) };
+    let result = call();
+    // SAFETY: the same two buffers, which outlive the call.
+    let (after, params_after) = unsafe { (copy(argument, size), copy(params, params_size)) };
+    if result == 0 {
+        append(fd, number, [&before, &after, &params_before, &params_after]);
+    }
+    result
+}
+
+/// The buffer that a call points to, or `None` if the call is not worth recording.
+fn params_of(number: u8, argument: &[u8]) -> Option<(*const u8, usize)> {
+    let word = |at: usize| Some(u32::from_le_bytes(*argument.get(at..)?.first_chunk()?));
+    let pointer = || Some(usize::from_le_bytes(*argument.get(16..)?.first_chunk()?) as *const u8);
+    match number {
+        ALLOC => match word(12)? {
+            0x3E | 0x40 => Some((pointer()?, 128)),
+            0x80 => Some((pointer()?, 56)),
+            _ => Some((std::ptr::null(), 0)),
+        },
+        CONTROL => match word(8)? {
+            0x3D00..=0x3DFF | 0x2080_1301 | 0x2080_1303 | 0xA06C_0103 => Some((pointer()?, word(24)? as usize)),
+            _ => None,
+        },
+        _ => OTHER_CALLS.contains(&number).then_some((std::ptr::null(), 0)),
+    }
+}
+
+unsafe fn copy(from: *const u8, size: usize) -> Vec<u8> {
+    if from.is_null() {
+        return Vec::new();
+    }
+    // SAFETY: the caller vouches for `size` readable bytes.
+    unsafe { std::slice::from_raw_parts(from, size) }.to_vec()
+}
+
+fn append(fd: c_int, number: u8, buffers: [&[u8]; 4]) {
+    let Some(path) = std::env::var_os("IOCTL_RECORDING") else { return };
+    let buffers = buffers.map(|bytes| {
+        let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
+        format!("{}:{}", bytes.len(), hex::encode(&bytes[..used]))
+    });
+    let line = format!("call {} {fd} {number:02x} {}\n", std::process::id(), buffers.join(" "));
+    let written = OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(line.as_bytes()));
+    if let Err(error) = written {
+        eprintln!("ioctl recorder: {error}");
+    }
+}

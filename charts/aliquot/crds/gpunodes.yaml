@@ -1,0 +1,208 @@
+# Generated from the aliquot-crds crate by `cargo xtask crds`. Do not edit.
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: gpunodes.aliquot.dev
+spec:
+  group: aliquot.dev
+  names:
+    categories:
+    - aliquot
+    kind: GpuNode
+    plural: gpunodes
+    shortNames:
+    - gpun
+    singular: gpunode
+  scope: Cluster
+  versions:
+  - additionalPrinterColumns:
+    - jsonPath: .status.conditions[?(@.type=='Ready')].status
+      name: Ready
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].reason
+      name: Reason
+      type: string
+    - jsonPath: .status.driverVersion
+      name: Driver
+      type: string
+    - jsonPath: .status.backend
+      name: Backend
+      type: string
+    - jsonPath: .status.booked
+      name: Booked
+      type: string
+    - jsonPath: .status.memory
+      name: Memory
+      type: string
+    - jsonPath: .metadata.creationTimestamp
+      name: Age
+      type: date
+    - jsonPath: .status.gpus[0].model
+      name: Model
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].message
+      name: Message
+      priority: 1
+      type: string
+    name: v1alpha1
+    schema:
+      openAPIV3Schema:
+        description: The GPUs of the node with the same name, and the fractions granted on them.
+        properties:
+          spec:
+            type: object
+          status:
+            nullable: true
+            properties:
+              backend:
+                description: What holds containers to their memory limits. Absent when nothing can.
+                enum:
+                - Guard
+                - null
+                nullable: true
+                type: string
+              booked:
+                description: The requests on all GPUs together.
+                pattern: ^(0|[1-9][0-9]*[MG]i)$
+                type: string
+              conditions:
+                default: []
+                description: '`Ready` is true while the agent can hold a new container to its limit.'
+                items:
+                  description: Condition contains details for one aspect of the current state of this API Resource.
+                  properties:
+                    lastTransitionTime:
+                      description: lastTransitionTime is the last time the condition transitioned from one status to another. This should be when the underlying condition changed.  If that is not known, then using the time when the API field changed is acceptable.
+                      format: date-time
+                      type: string
+                    message:
+                      description: message is a human readable message indicating details about the transition. This may be an empty string.
+                      type: string
+                    observedGeneration:
+                      description: observedGeneration represents the .metadata.generation that the condition was set based upon. For instance, if .metadata.generation is currently 12, but the .status.conditions[x].observedGeneration is 9, the condition is out of date with respect to the current state of the instance.
+                      format: int64
+                      type: integer
+                    reason:
+                      description: reason contains a programmatic identifier indicating the reason for the condition's last transition. Producers of specific condition types may define expected values and meanings for this field, and whether the values are considered a guaranteed API. The value should be a CamelCase string. This field may not be empty.
+                      type: string
+                    status:
+                      description: status of the condition, one of True, False, Unknown.
+                      type: string
+                    type:
+                      description: type of condition in CamelCase or in foo.example.com/CamelCase.
+                      type: string
+                  required:
+                  - lastTransitionTime
+                  - message
+                  - reason
+                  - status
+                  - type
+                  type: object
+                type: array
+              driverVersion:
+                description: The version of the NVIDIA driver.
+                nullable: true
+                type: string
+              gpus:
+                default: []
+                description: The node's GPUs, in NVML's order.
+                items:
+                  properties:
+                    allocatable:
+                      description: 'What programs can allocate: the size less the driver''s own reserve.'
+                      pattern: ^(0|[1-9][0-9]*[MG]i)$
+                      type: string
+                    booked:
+                      description: The sum of the requests granted on this GPU.
+                      pattern: ^(0|[1-9][0-9]*[MG]i)$
+                      type: string
+                    index:
+                      description: The index that nvidia-smi shows on the node.
+                      format: uint32
+                      minimum: 0.0
+                      type: integer
+                    memory:
+                      description: The size of the card.
+                      pattern: ^(0|[1-9][0-9]*[MG]i)$
+                      type: string
+                    model:
+                      description: The product name.
+                      type: string
+                    uuid:
+                      description: A GPU's UUID, as NVML spells it.
+                      type: string
+                  required:
+                  - allocatable
+                  - booked
+                  - index
+                  - memory
+                  - model
+                  - uuid
+                  type: object
+                type: array
+              grants:
+                default: []
+                description: One entry for each fractional container on the node.
+                items:
+                  description: What one container was given.
+                  properties:
+                    container:
+                      description: The container's name.
+                      type: string
+                    gpus:
+                      description: The GPUs that KAI assigned. If there are none, the limit holds on each GPU that the container can see.
+                      items:
+                        description: A GPU's UUID, as NVML spells it.
+                        type: string
+                      type: array
+                    limit:
+                      description: The memory at which allocations fail, on each GPU.
+                      pattern: ^(0|[1-9][0-9]*[MG]i)$
+                      type: string
+                    mode:
+                      description: How the containers on one GPU share its compute.
+                      enum:
+                      - time-slicing
+                      - sm-sharing
+                      type: string
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    podUid:
+                      description: The pod's UID.
+                      type: string
+                    request:
+                      description: The memory booked on each GPU.
+                      pattern: ^(0|[1-9][0-9]*[MG]i)$
+                      type: string
+                  required:
+                  - container
+                  - gpus
+                  - limit
+                  - mode
+                  - namespace
+                  - pod
+                  - podUid
+                  - request
+                  type: object
+                type: array
+              memory:
+                description: The memory of all GPUs together.
+                pattern: ^(0|[1-9][0-9]*[MG]i)$
+                type: string
+            required:
+            - booked
+            - memory
+            type: object
+        required:
+        - spec
+        title: GpuNode
+        type: object
+    served: true
+    storage: true
+    subresources:
+      status: {}

@@ -1,0 +1,153 @@
+//! The pod annotations that ask for a fraction: `<prefix><container>.<suffix>`.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fmt,
+};
+
+use crate::{AssignedGpu, ComputeMode, Mebibytes, device::NotAUuid};
+
+pub const DEFAULT_PREFIX: &str = "nvidia.com/container.";
+
+pub const REQUEST: &str = "gpu-memory.request";
+pub const LIMIT: &str = "gpu-memory.limit";
+pub const DEVICES: &str = "gpus.devices";
+pub const MODE: &str = "gpu-compute.mode";
+const SUFFIXES: [&str; 4] = [REQUEST, LIMIT, DEVICES, MODE];
+
+/// Pod-level keys that KAI turns into per-container ones, at the latest when it binds the pod.
+const KAI_KEYS: [&str; 2] = ["gpu-fraction", "gpu-memory"];
+
+/// An error quotes this many characters of a value, which may be as long as 256 KiB.
+const QUOTED_LENGTH: usize = 100;
+
+/// What one container asks for. The memory figures apply to each of its GPUs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Fraction {
+    pub request: Mebibytes,
+    pub limit: Mebibytes,
+    pub mode: ComputeMode,
+    /// Empty until KAI binds the pod, and for a container that gets its GPU some other way.
+    pub gpus: Vec<AssignedGpu>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("annotation {key}: {value:?}: {advice}")]
+pub struct AnnotationError {
+    key: String,
+    value: String,
+    advice: String,
+}
+
+/// A pod's annotations, read under one key prefix.
+#[derive(Clone, Copy, Debug)]
+pub struct Annotations<'a> {
+    prefix: &'a str,
+    all: &'a BTreeMap<String, String>,
+}
+
+#[derive(Clone, Copy)]
+struct Entry<'a> {
+    key: &'a str,
+    container: &'a str,
+    suffix: &'a str,
+    value: &'a str,
+}
+
+impl<'a> Annotations<'a> {
+    pub fn new(prefix: &'a str, all: &'a BTreeMap<String, String>) -> Self {
+        Self { prefix, all }
+    }
+
+    /// Whether the pod asks for a fraction in any form, valid or not.
+    pub fn asks_for_fraction(&self) -> bool {
+        KAI_KEYS.iter().any(|&key| self.all.contains_key(key)) || !self.fractional_containers().is_empty()
+    }
+
+    /// The containers named by a memory key, or by an unknown key that may be a misspelt one.
+    pub fn fractional_containers(&self) -> BTreeSet<&'a str> {
+        self.entries().filter(|entry| ![DEVICES, MODE].contains(&entry.suffix)).map(|e| e.container).collect()
+    }
+
+    /// The container's fraction, or `None` if it asks for no memory.
+    pub fn fraction(&self, container: &str) -> Result<Option<Fraction>, AnnotationError> {
+        let (fraction, errors) = self.salvage_fraction(container);
+        errors.into_iter().next().map_or(Ok(fraction), Err)
+    }
+
+    /// The reading for `failOpen`: a bad memory value means no fraction, a bad mode the default one, and bad
+    /// devices none. Also returns what was wrong.
+    pub fn salvage_fraction(&self, container: &str) -> (Option<Fraction>, Vec<AnnotationError>) {
+        let own = || self.entries().filter(|entry| entry.container == container);
+        let entry = |suffix: &str| own().find(|entry| entry.suffix == suffix);
+        let mut errors: Vec<_> =
+            own().filter(|e| !SUFFIXES.contains(&e.suffix)).map(unknown_suffix).collect();
+
+        let size = |suffix| entry(suffix).map(|entry| entry.parse(str::parse::<Mebibytes>)).transpose();
+        let (request, limit) = match (size(REQUEST), size(LIMIT)) {
+            (Ok(request), Ok(limit)) => (request, limit),
+            (Err(error), _) | (_, Err(error)) => {
+                errors.push(error);
+                return (None, errors);
+            }
+        };
+        let Some(limit) = limit.or(request) else { return (None, errors) };
+        // KAI rounds a portion up, so its binder can write a request just above the user's limit.
+        let request = request.unwrap_or(limit).min(limit);
+
+        let mode = entry(MODE).and_then(|e| e.parse(str::parse).map_err(|error| errors.push(error)).ok());
+        let gpus =
+            entry(DEVICES).and_then(|e| e.parse(parse_devices).map_err(|error| errors.push(error)).ok());
+        (
+            Some(Fraction { request, limit, mode: mode.unwrap_or_default(), gpus: gpus.unwrap_or_default() }),
+            errors,
+        )
+    }
+
+    /// The error for the first key that names none of the pod's containers.
+    pub fn unknown_container(&self, containers: &[&str]) -> Option<AnnotationError> {
+        let stray = self.entries().find(|entry| !containers.contains(&entry.container))?;
+        Some(
+            stray
+                .error(format_args!("the pod has no such container; name one of: {}", containers.join(", "))),
+        )
+    }
+
+    fn entries(&self) -> impl Iterator<Item = Entry<'a>> + use<'a> {
+        let prefix = self.prefix;
+        self.all.iter().filter_map(move |(key, value)| {
+            let rest = key.strip_prefix(prefix)?;
+            // A container's name has no dot, and a configured prefix may lack its last one.
+            let rest = if prefix.ends_with(['.', '/']) { rest } else { rest.strip_prefix('.')? };
+            let (container, suffix) = rest.split_once('.').unwrap_or((rest, ""));
+            Some(Entry { key, container, suffix, value })
+        })
+    }
+}
+
+impl Entry<'_> {
+    fn parse<T, E: fmt::Display>(self, parser: fn(&str) -> Result<T, E>) -> Result<T, AnnotationError> {
+        parser(self.value).map_err(|advice| self.error(advice))
+    }
+
+    fn error(self, advice: impl fmt::Display) -> AnnotationError {
+        let value = self.value.chars().take(QUOTED_LENGTH).collect();
+        AnnotationError { key: self.key.into(), value, advice: advice.to_string() }
+    }
+}
+
+fn unknown_suffix(entry: Entry<'_>) -> AnnotationError {
+    let advice = match SUFFIXES.into_iter().find(|known| strsim::levenshtein(known, entry.suffix) <= 2) {
+        Some(near) => format!("write {near}"),
+        None => format!("write one of {}", SUFFIXES.join(", ")),
+    };
+    entry.error(format_args!("unknown suffix {:?}; {advice}", entry.suffix))
+}
+
+fn parse_devices(list: &str) -> Result<Vec<AssignedGpu>, NotAUuid> {
+    let mut seen = BTreeSet::new();
+    let names = list.split(',').map(str::trim).filter(|name| !name.is_empty());
+    let mut gpus = names.map(str::parse).collect::<Result<Vec<AssignedGpu>, _>>()?;
+    gpus.retain(|gpu| seen.insert(gpu.uuid.clone()));
+    Ok(gpus)
+}

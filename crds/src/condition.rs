@@ -1,0 +1,108 @@
+//! The reasons behind every condition and Event.
+
+use std::fmt;
+
+use k8s_openapi::{
+    apimachinery::pkg::apis::meta::v1::{Condition, Time},
+    jiff::Timestamp,
+};
+
+pub const READY: &str = "Ready";
+/// KAI places a fractional pod only on a node where this condition is `True`.
+pub const NODE_READY: &str = "gpu-fractioning.nvidia.com/Ready";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reason {
+    // On the GpuFractioningConfig. NVIDIA's operator uses the same names.
+    AllComponentsReady,
+    AllPodsReady,
+    ComponentNotReady,
+    NoTargetNodes,
+    PartiallyAvailable,
+    ReconcileError,
+    RolloutInProgress,
+
+    // On a GpuNode and its Node.
+    AgentReady,
+    AgentNotReady,
+    DriverTooOld,
+    NriUnavailable,
+    NvmlUnavailable,
+    UnsupportedGpu,
+
+    // On a GpuFraction.
+    Enforced,
+    InvalidAnnotation,
+    Unscheduled,
+    WaitingForContainer,
+    CreationRefused,
+    NotEnforced,
+    Finished,
+}
+
+impl Reason {
+    /// Whether a condition with this reason is `True`.
+    pub fn is_good(self) -> bool {
+        matches!(
+            self,
+            Self::AllComponentsReady
+                | Self::AllPodsReady
+                | Self::NoTargetNodes
+                | Self::AgentReady
+                | Self::Enforced
+        )
+    }
+
+    pub fn because(self, message: impl fmt::Display) -> Verdict {
+        Verdict { reason: self, message: message.to_string() }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// A reason, with a message that says what happened and what to do next.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Verdict {
+    pub reason: Reason,
+    pub message: String,
+}
+
+impl Verdict {
+    /// The condition that states this verdict. Its transition time moves only when its status does.
+    pub fn into_condition(self, type_: &str, previous: &[Condition], now: Timestamp) -> Condition {
+        let status = if self.reason.is_good() { "True" } else { "False" };
+        let unchanged = find(previous, type_).filter(|condition| condition.status == status);
+        Condition {
+            type_: type_.into(),
+            status: status.into(),
+            reason: self.reason.to_string(),
+            message: self.message,
+            last_transition_time: unchanged
+                .map_or(Time(now), |condition| condition.last_transition_time.clone()),
+            observed_generation: None,
+        }
+    }
+}
+
+pub fn find<'a>(conditions: &'a [Condition], type_: &str) -> Option<&'a Condition> {
+    conditions.iter().find(|condition| condition.type_ == type_)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_transition_time_moves_only_with_the_status() {
+        let at = |second| Timestamp::from_second(second).unwrap();
+        let first = Reason::Unscheduled.because("a").into_condition(READY, &[], at(1));
+        let second = Reason::WaitingForContainer.because("b").into_condition(READY, &[first], at(2));
+        assert_eq!((second.status.as_str(), second.last_transition_time.0), ("False", at(1)));
+        let third = Reason::Enforced.because("c").into_condition(READY, &[second], at(3));
+        assert_eq!((third.status.as_str(), third.last_transition_time.0), ("True", at(3)));
+    }
+}

@@ -1,0 +1,59 @@
+//! The names of GPUs.
+
+use std::{fmt, str::FromStr};
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+const CDI_PREFIX: &str = "k8s.device-plugin.nvidia.com/gpu=";
+
+/// A GPU's UUID, as NVML spells it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+pub struct GpuUuid(String);
+
+/// One entry of the devices annotation. The NVIDIA runtime accepts only one of the two spellings, depending on
+/// its mode, so the one that KAI chose is kept.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct AssignedGpu {
+    pub uuid: GpuUuid,
+    written_as_cdi_name: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error(
+    "only UUIDs such as GPU-11111111-2222-3333-4444-555555555555 name a GPU here; \
+     remove the annotation and let KAI Scheduler write it"
+)]
+pub struct NotAUuid;
+
+impl FromStr for GpuUuid {
+    type Err = NotAUuid;
+
+    fn from_str(text: &str) -> Result<Self, NotAUuid> {
+        let digits = text.strip_prefix("GPU-").ok_or(NotAUuid)?;
+        let well_formed = digits.split('-').map(str::len).eq([8, 4, 4, 4, 12])
+            && digits.bytes().all(|byte| byte == b'-' || byte.is_ascii_hexdigit());
+        well_formed.then(|| Self(format!("GPU-{}", digits.to_ascii_lowercase()))).ok_or(NotAUuid)
+    }
+}
+
+impl FromStr for AssignedGpu {
+    type Err = NotAUuid;
+
+    fn from_str(text: &str) -> Result<Self, NotAUuid> {
+        let after_prefix = text.strip_prefix(CDI_PREFIX);
+        Ok(Self { uuid: after_prefix.unwrap_or(text).parse()?, written_as_cdi_name: after_prefix.is_some() })
+    }
+}
+
+impl fmt::Display for GpuUuid {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+impl fmt::Display for AssignedGpu {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}{}", if self.written_as_cdi_name { CDI_PREFIX } else { "" }, self.uuid)
+    }
+}

@@ -1,0 +1,109 @@
+//! `GpuNode`: what one node's agent knows. The operator creates it; only that agent writes its status.
+
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Condition;
+use kube::CustomResource;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use crate::{ComputeMode, GpuUuid, Mebibytes};
+
+#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[kube(
+    group = "aliquot.dev",
+    version = "v1alpha1",
+    kind = "GpuNode",
+    doc = "The GPUs of the node with the same name, and the fractions granted on them.",
+    status = "GpuNodeStatus",
+    shortname = "gpun",
+    category = "aliquot",
+    printcolumn(
+        name = "Ready",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].status"
+    ),
+    printcolumn(
+        name = "Reason",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].reason"
+    ),
+    printcolumn(name = "Driver", type_ = "string", json_path = ".status.driverVersion"),
+    printcolumn(name = "Backend", type_ = "string", json_path = ".status.backend"),
+    printcolumn(name = "Booked", type_ = "string", json_path = ".status.booked"),
+    printcolumn(name = "Memory", type_ = "string", json_path = ".status.memory"),
+    printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(name = "Model", type_ = "string", json_path = ".status.gpus[0].model", priority = "1"),
+    printcolumn(
+        name = "Message",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Ready')].message",
+        priority = "1"
+    )
+)]
+#[serde(default, rename_all = "camelCase")]
+pub struct GpuNodeSpec {}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct GpuNodeStatus {
+    /// The version of the NVIDIA driver.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub driver_version: Option<String>,
+    /// What holds containers to their memory limits. Absent when nothing can.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub backend: Option<Backend>,
+    /// The memory of all GPUs together.
+    pub memory: Mebibytes,
+    /// The requests on all GPUs together.
+    pub booked: Mebibytes,
+    /// The node's GPUs, in NVML's order.
+    #[serde(default)]
+    pub gpus: Vec<Gpu>,
+    /// One entry for each fractional container on the node.
+    #[serde(default)]
+    pub grants: Vec<Grant>,
+    /// `Ready` is true while the agent can hold a new container to its limit.
+    #[serde(default)]
+    pub conditions: Vec<Condition>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Backend {
+    Guard,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Gpu {
+    pub uuid: GpuUuid,
+    /// The index that nvidia-smi shows on the node.
+    pub index: u32,
+    /// The product name.
+    pub model: String,
+    /// The size of the card.
+    pub memory: Mebibytes,
+    /// What programs can allocate: the size less the driver's own reserve.
+    pub allocatable: Mebibytes,
+    /// The sum of the requests granted on this GPU.
+    pub booked: Mebibytes,
+}
+
+/// What one container was given.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct Grant {
+    /// The pod's namespace.
+    pub namespace: String,
+    /// The pod's name.
+    pub pod: String,
+    /// The pod's UID.
+    pub pod_uid: String,
+    /// The container's name.
+    pub container: String,
+    /// The GPUs that KAI assigned. If there are none, the limit holds on each GPU that the container can see.
+    pub gpus: Vec<GpuUuid>,
+    /// The memory booked on each GPU.
+    pub request: Mebibytes,
+    /// The memory at which allocations fail, on each GPU.
+    pub limit: Mebibytes,
+    pub mode: ComputeMode,
+}

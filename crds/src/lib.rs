@@ -1,0 +1,21 @@
+//! What users write and read: the pod annotations and the three custom resources. No I/O.
+#![allow(clippy::duplicated_attributes, reason = "clippy takes the printer columns for duplicates")]
+
+pub mod annotations;
+pub mod condition;
+pub mod config;
+mod device;
+pub mod gpu_fraction;
+pub mod gpu_node;
+mod mode;
+mod quantity;
+pub mod yaml;
+
+pub use annotations::{Annotations, Fraction};
+pub use condition::Reason;
+pub use config::GpuFractioningConfig;
+pub use device::{AssignedGpu, GpuUuid};
+pub use gpu_fraction::GpuFraction;
+pub use gpu_node::GpuNode;
+pub use mode::ComputeMode;
+pub use quantity::{Mebibytes, QuantityError};

@@ -1,0 +1,91 @@
+//! The way down to the kernel driver: the program's own call, and the few that the guard makes itself.
+
+use core::ffi::c_int;
+
+use crate::call::{CONTROL, Call, FREE, NVIDIA};
+
+pub(crate) const OK: u32 = 0;
+pub(crate) const OUT_OF_MEMORY: u32 = 0x51;
+
+/// What an `ioctl` returns, or its error number.
+pub(crate) type Reply = Result<c_int, c_int>;
+
+/// An intercepted call, with the means to pass it on.
+#[derive(Clone, Copy)]
+pub(crate) struct Driver<'a> {
+    pub(crate) call: Call,
+    /// The client in whose name the guard makes its own calls.
+    pub(crate) client: u32,
+    pub(crate) fd: c_int,
+    pub(crate) request: u32,
+    pub(crate) argument: *mut u8,
+    pub(crate) ioctl: &'a dyn Fn(c_int, u32, *mut u8) -> Reply,
+}
+
+impl Driver<'_> {
+    pub(crate) fn forward(self) -> Reply {
+        (self.ioctl)(self.fd, self.request, self.argument)
+    }
+
+    /// The driver reports most failures in a status field, not as the system call's result.
+    pub(crate) fn succeeded(self, reply: Reply) -> bool {
+        reply.is_ok() && self.call.status() == Some(OK)
+    }
+
+    /// Answers as the driver does when the card is full, so that CUDA gives its ordinary error.
+    pub(crate) fn refuse(self) -> Reply {
+        self.call.set_status(OUT_OF_MEMORY);
+        self.call.status().map(|_| 0).ok_or(libc::ENOMEM)
+    }
+
+    pub(crate) fn as_client(self, client: u32) -> Self {
+        Self { client, ..self }
+    }
+
+    pub(crate) fn free(self, parent: u32, handle: u32) {
+        _ = self.own_call(FREE, [self.client, parent, handle, 0]);
+    }
+
+    pub(crate) fn set_tag(self, memory: u32, tag: u32) -> Option<()> {
+        self.control(memory, 0x41_0120, &mut [tag])
+    }
+
+    pub(crate) fn tag(self, memory: u32) -> Option<u32> {
+        let mut tag = [0];
+        self.control(memory, 0x41_0121, &mut tag).map(|()| tag[0])
+    }
+
+    /// The size of an object, or `None` if it is not video memory.
+    pub(crate) fn video_memory_size(self, handle: u32) -> Option<u64> {
+        const SIZE_IN_PAGES: u32 = 7;
+        const ADDRESS_SPACE: u32 = 9;
+        const VIDEO: u32 = 2;
+        let mut list = [SIZE_IN_PAGES, 0, ADDRESS_SPACE, 0];
+        let [low, high] = halves(list.as_mut_ptr());
+        self.control(handle, 0x41_0110, &mut [2, 0, low, high])?;
+        let [_, pages, _, space] = list;
+        (space == VIDEO).then_some(u64::from(pages) << 12)
+    }
+
+    fn control<const N: usize>(self, object: u32, command: u32, params: &mut [u32; N]) -> Option<()> {
+        let size = size_of_val(params).try_into().ok()?;
+        let [low, high] = halves(params.as_mut_ptr());
+        self.own_call(CONTROL, [self.client, object, command, 0, low, high, size, 0])
+    }
+
+    /// Makes a call whose last word is its status.
+    fn own_call<const N: usize>(self, number: u8, mut words: [u32; N]) -> Option<()> {
+        const READ_AND_WRITE: u8 = 0xC0;
+        let request =
+            u32::from_le_bytes([number, NVIDIA, size_of_val(&words).try_into().ok()?, READ_AND_WRITE]);
+        (self.ioctl)(self.fd, request, words.as_mut_ptr().cast()).ok()?;
+        (words.last() == Some(&OK)).then_some(())
+    }
+}
+
+/// A pointer as two words of a little-endian structure.
+#[expect(clippy::cast_possible_truncation, reason = "each half is meant to lose the other")]
+fn halves(pointer: *mut u32) -> [u32; 2] {
+    let address = pointer.expose_provenance() as u64;
+    [address as u32, (address >> 32) as u32]
+}

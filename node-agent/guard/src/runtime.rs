@@ -1,0 +1,35 @@
+//! What the standard library would otherwise provide.
+
+use core::alloc::{GlobalAlloc, Layout};
+
+#[link(name = "c")]
+unsafe extern "C" {}
+
+struct Malloc;
+
+#[global_allocator]
+static ALLOCATOR: Malloc = Malloc;
+
+// SAFETY: `malloc` aligns to 16 bytes, and a stricter alignment is reported as a failure.
+unsafe impl GlobalAlloc for Malloc {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        // SAFETY: any size may be asked for.
+        if layout.align() <= 16 {
+            unsafe { libc::malloc(layout.size()).cast() }
+        } else {
+            core::ptr::null_mut()
+        }
+    }
+
+    unsafe fn dealloc(&self, pointer: *mut u8, _: Layout) {
+        // SAFETY: the pointer came from `alloc`.
+        unsafe { libc::free(pointer.cast()) }
+    }
+}
+
+/// Lints rule out indexing, overflow and unwrapping, and tables reserve their room first: nothing should get here.
+#[panic_handler]
+fn panic(_: &core::panic::PanicInfo<'_>) -> ! {
+    // SAFETY: `abort` has no preconditions.
+    unsafe { libc::abort() }
+}

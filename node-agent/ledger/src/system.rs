@@ -1,0 +1,155 @@
+//! The system calls behind the ledger.
+//!
+//! They bypass libc's wrappers, which are cancellation points, may be interposed by the tenant, and in part
+//! need symbol versions that an old image lacks.
+
+use core::{
+    ffi::{CStr, c_int, c_long, c_short},
+    ops::Deref,
+    ptr::NonNull,
+    time::Duration,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub c_int);
+
+fn checked(result: c_long) -> Result<c_long, Errno> {
+    // SAFETY: libc gives each thread a valid errno location.
+    if result == -1 { Err(Errno(unsafe { *libc::__errno_location() })) } else { Ok(result) }
+}
+
+/// Sleeps, unless a signal comes first.
+pub fn pause(length: Duration) {
+    let time = libc::timespec {
+        tv_sec: length.as_secs().try_into().unwrap_or(c_long::MAX),
+        tv_nsec: length.subsec_nanos().into(),
+    };
+    // SAFETY: the kernel only reads `time`; the remainder pointer may be null.
+    unsafe { libc::syscall(libc::SYS_nanosleep, &raw const time, 0_usize) };
+}
+
+pub(crate) fn random() -> Result<u32, Errno> {
+    let mut value = 0_u32;
+    // SAFETY: the kernel writes at most the four bytes of `value`.
+    checked(unsafe { libc::syscall(libc::SYS_getrandom, &raw mut value, size_of_val(&value), 0) })?;
+    Ok(value)
+}
+
+/// An open-file-description lock on one byte. The kernel drops it when the last descriptor and the last mapping
+/// of that description are gone, however the process ends: this is how the ledger learns of deaths and closes.
+#[derive(Clone, Copy)]
+pub(crate) enum Lock {
+    Shared,
+    Exclusive,
+    None,
+}
+
+impl Lock {
+    /// Takes, converts or drops the lock without waiting. Returns false if another description is in the way.
+    pub(crate) fn set(self, fd: c_int, byte: u64) -> Result<bool, Errno> {
+        match self.request(fd, libc::F_OFD_SETLK, byte) {
+            Err(Errno(libc::EAGAIN | libc::EACCES)) => Ok(false),
+            result => result.map(|_| true),
+        }
+    }
+
+    /// Whether any other description of the file has a lock on the byte.
+    pub(crate) fn is_held(fd: c_int, byte: u64) -> Result<bool, Errno> {
+        Ok(c_int::from(Self::Exclusive.request(fd, libc::F_OFD_GETLK, byte)?) != libc::F_UNLCK)
+    }
+
+    #[expect(clippy::cast_possible_truncation, reason = "the lock types are 0, 1 and 2")]
+    fn request(self, fd: c_int, command: c_int, byte: u64) -> Result<c_short, Errno> {
+        let kind = match self {
+            Self::Shared => libc::F_RDLCK,
+            Self::Exclusive => libc::F_WRLCK,
+            Self::None => libc::F_UNLCK,
+        };
+        let mut lock = libc::flock {
+            l_type: kind as c_short,
+            l_whence: 0,
+            l_start: byte.cast_signed(),
+            l_len: 1,
+            l_pid: 0,
+        };
+        // SAFETY: both commands take a pointer to one `flock`.
+        checked(unsafe { libc::syscall(libc::SYS_fcntl, fd, command, &raw mut lock) })?;
+        Ok(lock.l_type)
+    }
+}
+
+pub(crate) struct File(c_int);
+
+impl File {
+    pub(crate) fn open(path: &CStr, writable: bool) -> Result<Self, Errno> {
+        let flags = libc::O_CLOEXEC | if writable { libc::O_RDWR } else { libc::O_RDONLY };
+        // SAFETY: `path` ends in a NUL.
+        let fd = checked(unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) })?;
+        fd.try_into().map(Self).map_err(|_| Errno(libc::EBADF))
+    }
+
+    pub(crate) fn fd(&self) -> c_int {
+        self.0
+    }
+}
+
+impl Drop for File {
+    fn drop(&mut self) {
+        // SAFETY: this value is the descriptor's only owner.
+        unsafe { libc::syscall(libc::SYS_close, self.0) };
+    }
+}
+
+/// A layout that other processes may change at any moment.
+///
+/// # Safety
+/// The type consists of atomic integers only, so that any bytes are a valid value.
+pub(crate) unsafe trait Shareable: Sync {}
+
+/// A file seen as a `T`. It keeps the file's description, and so its locks, alive.
+pub(crate) struct Mapping<T: Shareable>(NonNull<T>);
+
+impl<T: Shareable> Mapping<T> {
+    pub(crate) fn new(file: &File, writable: bool) -> Result<Self, Errno> {
+        // SAFETY: no memory is involved.
+        let length = checked(unsafe { libc::syscall(libc::SYS_lseek, file.0, 0_i64, libc::SEEK_END) })?;
+        if !usize::try_from(length).is_ok_and(|length| length >= size_of::<T>()) {
+            return Err(Errno(libc::ENODATA));
+        }
+        let protection = libc::PROT_READ | if writable { libc::PROT_WRITE } else { 0 };
+        // SAFETY: the kernel picks the address, so no existing memory is replaced.
+        let address = checked(unsafe {
+            libc::syscall(
+                libc::SYS_mmap,
+                0_usize,
+                size_of::<T>(),
+                protection,
+                libc::MAP_SHARED,
+                file.0,
+                0_i64,
+            )
+        })?;
+        NonNull::new(address as *mut T).map(Self).ok_or(Errno(libc::ENOMEM))
+    }
+}
+
+impl<T: Shareable> Deref for Mapping<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        // SAFETY: the mapping is page-aligned, covers a `T` and lasts as long as `self`; any bytes are a valid `T`.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl<T: Shareable> Drop for Mapping<T> {
+    fn drop(&mut self) {
+        // SAFETY: every reference into the mapping borrows `self`, so none is left.
+        unsafe { libc::syscall(libc::SYS_munmap, self.0.as_ptr(), size_of::<T>()) };
+    }
+}
+
+// SAFETY: a mapping belongs to the process, not to a thread, and hands out only `&T` of a `Sync` type.
+unsafe impl<T: Shareable> Send for Mapping<T> {}
+// SAFETY: as above.
+unsafe impl<T: Shareable> Sync for Mapping<T> {}

@@ -1,0 +1,199 @@
+//! Each `Ledger` has descriptions of its own, so to the kernel's locks it is a process and dropping it a death.
+#![cfg(test)]
+
+use std::{
+    ffi::{CStr, CString},
+    fs::{self, File},
+    os::fd::AsRawFd,
+    sync::{
+        Barrier,
+        atomic::{AtomicU64, Ordering::SeqCst},
+    },
+    thread,
+};
+
+use aliquot_ledger::{Gpu, LEDGER_SIZE, LIMITS_SIZE, Ledger, Limits, Notices, Paths, Refusal, Tag};
+
+struct Container {
+    folder: tempfile::TempDir,
+    paths: Paths,
+    limits: Limits,
+}
+
+impl Container {
+    fn with_limit(limit: u64) -> Self {
+        let folder = tempfile::tempdir().unwrap();
+        let file = |name: &str, size| -> &'static CStr {
+            let path = folder.path().join(name);
+            File::create(&path).unwrap().set_len(size).unwrap();
+            Box::leak(CString::new(path.to_str().unwrap()).unwrap().into_boxed_c_str())
+        };
+        let paths = Paths {
+            limits: file("limits", LIMITS_SIZE),
+            ledger: file("ledger", LEDGER_SIZE),
+            device: file("device", 0),
+        };
+        let limits = Limits::open_for_writing(paths.limits).unwrap();
+        limits.set(limit, limit);
+        Self { folder, paths, limits }
+    }
+
+    fn process(&self) -> Ledger {
+        Ledger::open(self.paths).unwrap()
+    }
+
+    fn descriptor(&self) -> File {
+        File::open(self.folder.path().join("device")).unwrap()
+    }
+}
+
+fn gpu() -> Gpu {
+    Gpu::new(0).unwrap()
+}
+
+#[test]
+fn processes_share_one_budget_on_each_gpu() {
+    let container = Container::with_limit(100);
+    let (mut first, mut second) = (container.process(), container.process());
+    first.charge(gpu(), 60).unwrap();
+    assert_eq!(second.charge(gpu(), 41), Err(Refusal::OverLimit));
+    second.charge(gpu(), 40).unwrap();
+    second.charge(Gpu::new(31).unwrap(), 100).unwrap();
+    first.release(gpu(), 10);
+    assert_eq!(second.used(gpu()), 90);
+}
+
+#[test]
+fn a_dead_process_gives_its_charge_back() {
+    let container = Container::with_limit(100);
+    let mut survivor = container.process();
+    for _ in 0..1000 {
+        container.process().charge(gpu(), 100).unwrap();
+        survivor.charge(gpu(), 100).unwrap();
+        survivor.release(gpu(), 100);
+    }
+    assert_eq!(survivor.used(gpu()), 0);
+}
+
+#[test]
+fn of_two_that_ask_for_70_percent_at_once_exactly_one_gets_it() {
+    const ROUNDS: u64 = 3000;
+    let container = Container::with_limit(100);
+    let (barrier, winners) = (Barrier::new(2), AtomicU64::new(0));
+    let contend = || {
+        let mut process = container.process();
+        let mut rounds_with_one_winner = 0;
+        for round in 1..=ROUNDS {
+            barrier.wait();
+            let won = process.charge(gpu(), 70).is_ok();
+            winners.fetch_add(won.into(), SeqCst);
+            barrier.wait();
+            rounds_with_one_winner += u64::from(winners.load(SeqCst) == round);
+            process.release(gpu(), 70);
+        }
+        rounds_with_one_winner
+    };
+    thread::scope(|scope| {
+        let rival = scope.spawn(contend);
+        assert_eq!((contend(), rival.join().unwrap()), (ROUNDS, ROUNDS));
+    });
+}
+
+#[test]
+fn racing_processes_never_pass_the_limit_nor_refuse_what_fits() {
+    let container = Container::with_limit(100);
+    let in_use = AtomicU64::new(0);
+    thread::scope(|scope| {
+        for size in [70, 70, 70, 10, 10, 10] {
+            let (mut process, in_use) = (container.process(), &in_use);
+            scope.spawn(move || {
+                for _ in 0..5000 {
+                    match process.charge(gpu(), size) {
+                        Ok(()) => {
+                            assert!(in_use.fetch_add(size, SeqCst) + size <= 100);
+                            in_use.fetch_sub(size, SeqCst);
+                            process.release(gpu(), size);
+                        }
+                        Err(refusal) => assert_eq!((size, refusal), (70, Refusal::OverLimit)),
+                    }
+                }
+            });
+        }
+    });
+}
+
+#[test]
+fn releasing_more_than_was_charged_frees_nothing_of_a_neighbour() {
+    let container = Container::with_limit(100);
+    let (mut first, mut second) = (container.process(), container.process());
+    first.charge(gpu(), 50).unwrap();
+    second.charge(gpu(), 10).unwrap();
+    second.release(gpu(), 1000);
+    assert_eq!(second.used(gpu()), 50);
+}
+
+#[test]
+fn a_new_limit_binds_at_once() {
+    let container = Container::with_limit(100);
+    let mut process = container.process();
+    process.charge(gpu(), 80).unwrap();
+    container.limits.set(50, 50);
+    assert_eq!(process.charge(gpu(), 1), Err(Refusal::OverLimit));
+    container.limits.set(50, 200);
+    process.charge(gpu(), 120).unwrap();
+}
+
+#[test]
+fn a_shared_block_is_charged_once_until_its_last_holder_goes() {
+    let container = Container::with_limit(100);
+    let (mut creator, importer) = (container.process(), container.process());
+    let [creator_fd, exported_fd, importer_fd] = [(); 3].map(|()| container.descriptor());
+    let tag = Tag::random().unwrap();
+    creator.charge(gpu(), 70).unwrap();
+    let block = creator.share(gpu(), 70, tag, creator_fd.as_raw_fd()).unwrap();
+    creator.hold(block, exported_fd.as_raw_fd()).unwrap();
+    drop((creator, creator_fd));
+    assert_eq!(importer.used(gpu()), 70);
+
+    assert_eq!(importer.join(70, tag, importer_fd.as_raw_fd()), Ok(Some(block)));
+    drop(exported_fd);
+    assert_eq!(importer.used(gpu()), 70);
+    importer.let_go(block, importer_fd.as_raw_fd());
+    assert_eq!(importer.used(gpu()), 0);
+    assert_eq!(importer.join(70, tag, importer_fd.as_raw_fd()), Ok(None));
+}
+
+#[test]
+fn the_agent_reads_refusals_and_claims() {
+    let container = Container::with_limit(100);
+    let mut process = container.process();
+    process.charge(gpu(), 80).unwrap();
+    process.charge(gpu(), 30).unwrap_err();
+    let claim = process.post_claim(5);
+    let bytes = fs::read(container.folder.path().join("ledger")).unwrap();
+    assert_eq!(
+        Notices::from_bytes(bytes.first_chunk().unwrap()),
+        Notices { refusals: 1, refused_bytes: 30, used_at_refusal: 80, claims: claim, claimed_bytes: 5 }
+    );
+    assert!(!process.limits().has_declined(claim));
+    container.limits.decline(claim);
+    assert!(process.limits().has_declined(claim));
+}
+
+#[test]
+fn a_truncated_ledger_or_an_unknown_format_does_not_open() {
+    for (name, content) in [("ledger", vec![]), ("limits", vec![7; 4096])] {
+        let container = Container::with_limit(100);
+        fs::write(container.folder.path().join(name), content).unwrap();
+        assert!(Ledger::open(container.paths).is_err(), "{name}");
+    }
+}
+
+#[test]
+fn a_ledger_full_of_garbage_heals() {
+    let container = Container::with_limit(100);
+    fs::write(container.folder.path().join("ledger"), vec![0xFF; LEDGER_SIZE.try_into().unwrap()]).unwrap();
+    let mut process = container.process();
+    process.charge(gpu(), 100).unwrap();
+    assert_eq!(process.charge(gpu(), 1), Err(Refusal::OverLimit));
+}

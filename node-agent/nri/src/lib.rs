@@ -1,0 +1,36 @@
+//! A plugin for the Node Resource Interface of containerd and CRI-O. It knows nothing of GPUs.
+//!
+//! Implement [`Plugin`] and pass it to [`serve`] with a connection to the runtime's NRI socket.
+
+mod api;
+mod session;
+mod wire;
+
+pub use api::{Adjustment, Container, ContainerState, Event, Hook, Mount, Pod};
+pub use session::{Identity, serve};
+
+/// The runtime waits about 2 s for an answer and then goes on without the plugin, so no method may block.
+pub trait Plugin {
+    /// Everything that exists on the node. It comes once for each connection, before any other call.
+    fn synchronize(&mut self, pods: Vec<Pod>, containers: Vec<Container>);
+
+    /// An error fails the creation, and the kubelet shows its text on the pod.
+    fn create_container(&mut self, pod: &Pod, container: &Container) -> Result<Option<Adjustment>, String>;
+
+    /// `container` is `None` for the events of a pod.
+    fn observe(&mut self, event: Event, pod: &Pod, container: Option<&Container>);
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the runtime closed the connection")]
+    Closed,
+    #[error("the runtime refused the plugin: {0}")]
+    Refused(String),
+    #[error("the runtime announced a message of {0} bytes, which is more than NRI allows")]
+    Oversized(usize),
+    #[error("the runtime sent a malformed message: {0}")]
+    Malformed(#[from] prost::DecodeError),
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}

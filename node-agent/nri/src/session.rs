@@ -1,0 +1,193 @@
+//! One connection's conversation: register, then answer the runtime until it hangs up.
+
+use std::{convert::Infallible, mem};
+
+use prost::Message;
+use tokio::io::{AsyncRead, AsyncWrite};
+
+use crate::{
+    Error, Event, Plugin,
+    api::{
+        ConfigureResponse, ContainerRequest, CreateResponse, RegisterRequest, StateChange,
+        SynchronizeRequest, SynchronizeResponse,
+    },
+    wire::{Channel, Direction, Request, Response, Status, Wire},
+};
+
+const CREATE_CONTAINER_EVENT: i32 = 4;
+const FAILED_PRECONDITION: i32 = 9;
+/// A newer runtime that gets this for an event's own method falls back to `StateChange`.
+const UNIMPLEMENTED: i32 = 12;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Identity {
+    pub name: &'static str,
+    /// Two digits. Plugins are called in this order.
+    pub index: &'static str,
+}
+
+/// Serves until the connection ends.
+///
+/// It sets no deadline: while any container is stopping, the runtime delays a new plugin's `Synchronize` until
+/// the grace period is over, and connecting again would only start that wait anew.
+pub async fn serve(
+    socket: impl AsyncRead + AsyncWrite + Unpin,
+    identity: Identity,
+    plugin: &mut impl Plugin,
+) -> Result<Infallible, Error> {
+    let mut wire = Wire::new(socket);
+    let registration = Request {
+        service: "nri.pkg.api.v1alpha1.Runtime".into(),
+        method: "RegisterPlugin".into(),
+        payload: RegisterRequest { name: identity.name.into(), index: identity.index.into() }.encode_to_vec(),
+    };
+    wire.send(Channel::Runtime, 1, Direction::Request, &registration).await?;
+
+    let mut inventory = SynchronizeRequest::default();
+    loop {
+        let received = wire.receive().await?;
+        match received.channel {
+            Channel::Runtime => {
+                let status = Response::decode(&*received.body)?.status;
+                if status.code != 0 {
+                    return Err(Error::Refused(status.message));
+                }
+            }
+            Channel::Plugin => {
+                let response = answer(&Request::decode(&*received.body)?, plugin, &mut inventory)?;
+                wire.send(Channel::Plugin, received.stream, Direction::Response, &response).await?;
+            }
+        }
+    }
+}
+
+fn answer(
+    request: &Request,
+    plugin: &mut impl Plugin,
+    inventory: &mut SynchronizeRequest,
+) -> Result<Response, Error> {
+    let failure = |code, message| Ok(Response { status: Status { code, message }, payload: vec![] });
+    let payload = match request.method.as_str() {
+        "Configure" => {
+            let events = (1..32).filter(|&event| event == CREATE_CONTAINER_EVENT || Event::is_valid(event));
+            ConfigureResponse { event_mask: events.map(|event| 1 << (event - 1)).sum() }.encode_to_vec()
+        }
+        "Synchronize" => {
+            inventory.more = false;
+            inventory.merge(&*request.payload)?;
+            let more = inventory.more;
+            if !more {
+                let SynchronizeRequest { pods, containers, .. } = mem::take(inventory);
+                plugin.synchronize(pods, containers);
+            }
+            SynchronizeResponse { more }.encode_to_vec()
+        }
+        "CreateContainer" => {
+            let ContainerRequest { pod, container } = Message::decode(&*request.payload)?;
+            match plugin.create_container(&pod, &container) {
+                Ok(adjustment) => CreateResponse { adjustment }.encode_to_vec(),
+                Err(message) => return failure(FAILED_PRECONDITION, message),
+            }
+        }
+        "StopContainer" => {
+            let ContainerRequest { pod, container } = Message::decode(&*request.payload)?;
+            plugin.observe(Event::ContainerStopped, &pod, Some(&container));
+            vec![]
+        }
+        "StateChange" => {
+            let StateChange { event, pod, container } = Message::decode(&*request.payload)?;
+            if let Ok(event) = event.try_into() {
+                plugin.observe(event, &pod, container.as_ref());
+            }
+            vec![]
+        }
+        "Shutdown" => vec![],
+        method => return failure(UNIMPLEMENTED, format!("no method {method}")),
+    };
+    Ok(Response { status: Status::default(), payload })
+}
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::DuplexStream;
+
+    use super::*;
+    use crate::{Adjustment, Container, Pod};
+
+    #[derive(Default)]
+    struct Counter {
+        synchronized: Vec<usize>,
+    }
+
+    impl Plugin for Counter {
+        fn synchronize(&mut self, pods: Vec<Pod>, _: Vec<Container>) {
+            self.synchronized.push(pods.len());
+        }
+
+        fn create_container(&mut self, _: &Pod, container: &Container) -> Result<Option<Adjustment>, String> {
+            Err(format!("no room for {}", container.name))
+        }
+
+        fn observe(&mut self, _: Event, _: &Pod, _: Option<&Container>) {}
+    }
+
+    /// Plays the runtime's side, and returns how the session ended.
+    async fn converse(plugin: &mut Counter, runtime: impl AsyncFnOnce(&mut Wire<DuplexStream>)) -> Error {
+        let (ours, theirs) = tokio::io::duplex(1 << 16);
+        let runtime = async move {
+            let mut wire = Wire::new(theirs);
+            assert_eq!(
+                Request::decode(&*wire.receive().await.unwrap().body).unwrap().method,
+                "RegisterPlugin"
+            );
+            runtime(&mut wire).await;
+        };
+        tokio::join!(serve(ours, Identity { name: "test", index: "10" }, plugin), runtime).0.unwrap_err()
+    }
+
+    async fn call(wire: &mut Wire<DuplexStream>, method: &str, message: &impl Message) -> Response {
+        let request =
+            Request { service: String::new(), method: method.into(), payload: message.encode_to_vec() };
+        wire.send(Channel::Plugin, 3, Direction::Request, &request).await.unwrap();
+        Response::decode(&*wire.receive().await.unwrap().body).unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_synchronize_of_250_pods_and_over_4_mib_arrives_in_parts_and_is_delivered_whole() {
+        let mut plugin = Counter::default();
+        let pod = Pod { annotations: [("large".into(), "x".repeat(20_000))].into(), ..Pod::default() };
+        let end = converse(&mut plugin, async |wire| {
+            for more in [true, false] {
+                let part = SynchronizeRequest { pods: vec![pod.clone(); 125], containers: vec![], more };
+                let response = call(wire, "Synchronize", &part).await;
+                assert_eq!(SynchronizeResponse::decode(&*response.payload).unwrap().more, more);
+            }
+        });
+        assert!(matches!(end.await, Error::Closed));
+        assert_eq!(plugin.synchronized, [250]);
+    }
+
+    #[tokio::test]
+    async fn a_refusal_and_an_unknown_method_are_answered_without_ending_the_session() {
+        converse(&mut Counter::default(), async |wire| {
+            assert_eq!(call(wire, "RunPodSandbox", &()).await.status.code, UNIMPLEMENTED);
+            let container = Container { name: "main".into(), ..Container::default() };
+            let status = call(wire, "CreateContainer", &ContainerRequest { pod: Pod::default(), container })
+                .await
+                .status;
+            assert_eq!((status.code, status.message.as_str()), (FAILED_PRECONDITION, "no room for main"));
+        })
+        .await;
+    }
+
+    #[tokio::test]
+    async fn a_refused_registration_ends_the_session_with_the_runtimes_reason() {
+        let mut plugin = Counter::default();
+        let end = converse(&mut plugin, async |wire| {
+            let refusal =
+                Response { status: Status { code: 2, message: "bad index".into() }, payload: vec![] };
+            wire.send(Channel::Runtime, 1, Direction::Response, &refusal).await.unwrap();
+        });
+        assert_eq!(end.await.to_string(), "the runtime refused the plugin: bad index");
+    }
+}

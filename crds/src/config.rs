@@ -181,6 +181,10 @@ impl GoDuration {
         text.parse::<kube::core::Duration>().map(Into::into)
     }
 
+    pub fn duration(&self) -> std::time::Duration {
+        Self::parse(&self.0).unwrap_or_default()
+    }
+
     pub fn as_str(&self) -> &str {
         &self.0
     }

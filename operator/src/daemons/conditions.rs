@@ -1,0 +1,104 @@
+//! The config object's status, from the state of its DaemonSets.
+
+use aliquot_crds::{
+    GpuFractioningConfig, Reason,
+    condition::{READY, Verdict},
+    config::{AGENT_READY, ConfigStatus, MPS_READY},
+};
+use k8s_openapi::{api::apps::v1::DaemonSet, apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
+use kube::ResourceExt;
+
+type Applied<'a> = Result<&'a DaemonSet, &'a kube::Error>;
+
+pub(super) fn status(
+    config: &GpuFractioningConfig,
+    agent: Applied,
+    mps: Applied,
+    now: Timestamp,
+) -> ConfigStatus {
+    let (agent, mps) = (judge(agent), judge(mps));
+    let overall = match [&agent, &mps].into_iter().find(|verdict| !verdict.reason.is_good()) {
+        Some(failing) => Reason::ComponentNotReady.because(&failing.message),
+        None => Reason::AllComponentsReady.because(&agent.message),
+    };
+    let previous = config.status.as_ref().map_or(&[][..], |status| &status.conditions);
+    let observed_generation = config.metadata.generation;
+    let conditions = [(READY, overall), (AGENT_READY, agent), (MPS_READY, mps)].map(|(type_, verdict)| {
+        Condition { observed_generation, ..verdict.into_condition(type_, previous, now) }
+    });
+    ConfigStatus { observed_generation, conditions: conditions.into() }
+}
+
+fn judge(applied: Applied) -> Verdict {
+    let daemon_set = match applied {
+        Ok(daemon_set) => daemon_set,
+        Err(error) => {
+            return Reason::ReconcileError.because(format_args!("cannot apply a DaemonSet: {error}"));
+        }
+    };
+    let name = daemon_set.name_any();
+    let current = daemon_set
+        .status
+        .as_ref()
+        .filter(|status| status.observed_generation == daemon_set.metadata.generation);
+    let Some(status) = current else {
+        return Reason::RolloutInProgress.because(format_args!("{name} is rolling out"));
+    };
+
+    let (wanted, ready) = (status.desired_number_scheduled, status.number_ready);
+    let strategy = daemon_set.spec.as_ref().and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref());
+    let updated = status.updated_number_scheduled.unwrap_or(0);
+    if wanted == 0 {
+        Reason::NoTargetNodes.because("no node matches spec.nodeSelector and spec.tolerations")
+    } else if updated < wanted && strategy != Some("OnDelete") {
+        Reason::RolloutInProgress.because(format_args!("{name} is updated on {updated} of {wanted} nodes"))
+    } else if ready < wanted {
+        let namespace = daemon_set.namespace().unwrap_or_default();
+        Reason::PartiallyAvailable.because(format_args!(
+            "{name} is ready on {ready} of {wanted} nodes; see `kubectl get gpunodes -o wide` and \
+             `kubectl -n {namespace} describe daemonset {name}`"
+        ))
+    } else {
+        Reason::AllPodsReady.because(format_args!("{name} is ready on {ready} of {wanted} nodes"))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aliquot_crds::config::ConfigSpec;
+    use serde_json::json;
+
+    use super::*;
+
+    fn daemon_set(observed: i64, [wanted, updated, ready]: [i32; 3]) -> DaemonSet {
+        let status = json!({
+            "observedGeneration": observed, "desiredNumberScheduled": wanted,
+            "updatedNumberScheduled": updated, "numberReady": ready,
+        });
+        serde_json::from_value(json!({ "metadata": { "name": "daemon", "generation": 2 }, "status": status }))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_daemon_set_is_ready_only_when_its_current_pods_all_are() {
+        for (observed, counts, reason) in [
+            (2, [3, 3, 3], Reason::AllPodsReady),
+            (2, [0, 0, 0], Reason::NoTargetNodes),
+            (1, [0, 0, 0], Reason::RolloutInProgress),
+            (2, [3, 2, 3], Reason::RolloutInProgress),
+            (2, [3, 3, 2], Reason::PartiallyAvailable),
+        ] {
+            assert_eq!(judge(Ok(&daemon_set(observed, counts))).reason, reason, "{observed} {counts:?}");
+        }
+    }
+
+    #[test]
+    fn ready_repeats_the_message_of_the_failing_daemon() {
+        let config = GpuFractioningConfig::new("default", ConfigSpec::default());
+        let status =
+            status(&config, Ok(&daemon_set(2, [3; 3])), Ok(&daemon_set(2, [3, 3, 1])), Timestamp::now());
+        let reasons: Vec<_> = status.conditions.iter().map(|condition| condition.reason.as_str()).collect();
+        assert_eq!(reasons, ["ComponentNotReady", "AllPodsReady", "PartiallyAvailable"]);
+        assert!(status.conditions[0].message.contains("1 of 3"));
+    }
+}

@@ -1,0 +1,166 @@
+//! What a pod's `GpuFraction` should say.
+
+use aliquot_crds::{
+    Annotations, GpuNode, Reason,
+    condition::{READY, Verdict},
+    gpu_fraction::{ContainerFraction, GpuFractionSpec, GpuFractionStatus},
+    gpu_node::Grant,
+};
+use k8s_openapi::jiff::Timestamp;
+use kube::ResourceExt;
+
+use super::pod::PodOutline;
+
+pub(super) fn describe(
+    pod: &PodOutline,
+    prefix: &str,
+    gpu_node: Option<&GpuNode>,
+    previous: Option<&GpuFractionStatus>,
+    now: Timestamp,
+) -> (GpuFractionSpec, GpuFractionStatus) {
+    let annotations = Annotations::new(prefix, pod.annotations());
+    let names = pod.container_names();
+    let mut error = annotations.unknown_container(&names);
+    let mut asked = vec![];
+    for name in names {
+        match annotations.fraction(name) {
+            Ok(fraction) => asked.extend(fraction.map(|fraction| ContainerFraction::asked(name, fraction))),
+            Err(invalid) => error = error.or(Some(invalid)),
+        }
+    }
+    let on_node =
+        gpu_node.and_then(|gpu_node| gpu_node.status.as_ref()).into_iter().flat_map(|status| &status.grants);
+    let grants: Vec<_> = on_node.filter(|grant| Some(&grant.pod_uid) == pod.metadata.uid.as_ref()).collect();
+
+    let verdict = error
+        .map_or_else(|| judge_pod(pod, &asked, &grants), |error| Reason::InvalidAnnotation.because(error));
+    let status = GpuFractionStatus {
+        node: pod.spec.node_name.clone(),
+        containers: grants.into_iter().map(ContainerFraction::granted).collect(),
+        conditions: vec![verdict.into_condition(
+            READY,
+            previous.map_or(&[], |status| &status.conditions),
+            now,
+        )],
+    };
+    (GpuFractionSpec { containers: asked }, status)
+}
+
+fn judge_pod(pod: &PodOutline, asked: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
+    if matches!(pod.status.phase.as_str(), "Succeeded" | "Failed") {
+        return Reason::Finished.because("the pod has ended");
+    }
+    let Some(node) = &pod.spec.node_name else {
+        let detail = pod.scheduling_message().map(|message| format!(": {message}")).unwrap_or_default();
+        return Reason::Unscheduled
+            .because(format_args!("{} has not placed the pod{detail}", pod.spec.scheduler_name));
+    };
+    let verdicts = asked.iter().map(|asked| {
+        judge_container(
+            pod,
+            node,
+            &asked.name,
+            grants.iter().copied().find(|grant| grant.container == asked.name),
+        )
+    });
+    verdicts.min_by_key(|verdict| verdict.reason.is_good()).unwrap_or_else(|| {
+        Reason::NotEnforced.because(
+            "only KAI Scheduler turns gpu-fraction and gpu-memory into a limit; set schedulerName: kai-scheduler",
+        )
+    })
+}
+
+fn judge_container(pod: &PodOutline, node: &str, name: &str, grant: Option<&Grant>) -> Verdict {
+    let state = pod.state_of(name).cloned().unwrap_or_default();
+    let waiting = state.waiting.unwrap_or_default();
+    match grant {
+        Some(grant) if state.running.is_some() || state.terminated.is_some() => {
+            Reason::Enforced.because(format_args!("container {name} is held to {}", grant.limit))
+        }
+        None if state.running.is_some() => Reason::NotEnforced.because(format_args!(
+            "container {name} runs, but the agent on {node} reports no grant for it; see `kubectl get gpunode {node}`"
+        )),
+        _ if waiting.reason.as_deref() == Some("CreateContainerError") => {
+            Reason::CreationRefused.because(waiting.message.unwrap_or_default())
+        }
+        _ => {
+            let detail = waiting.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+            Reason::WaitingForContainer.because(format_args!("container {name} is not running{detail}"))
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use aliquot_crds::annotations::DEFAULT_PREFIX;
+    use serde_json::{Value, json};
+
+    use super::*;
+
+    const LIMIT: &str = "nvidia.com/container.main.gpu-memory.limit";
+
+    fn pod(annotations: &Value, node: Option<&str>, state: &Value) -> PodOutline {
+        let pod = json!({
+            "metadata": { "uid": "uid", "annotations": annotations },
+            "spec": { "nodeName": node, "schedulerName": "kai-scheduler", "containers": [{ "name": "main" }] },
+            "status": { "containerStatuses": [{ "name": "main", "state": state }] },
+        });
+        serde_json::from_value(pod).unwrap()
+    }
+
+    fn granting(pod_uid: &str) -> GpuNode {
+        let grant = json!({
+            "namespace": "n", "pod": "p", "podUid": pod_uid, "container": "main",
+            "gpus": [], "request": "1Gi", "limit": "1Gi", "mode": "time-slicing",
+        });
+        let status = json!({ "memory": "8Gi", "booked": "1Gi", "grants": [grant] });
+        serde_json::from_value(json!({ "metadata": {}, "spec": {}, "status": status })).unwrap()
+    }
+
+    fn ready(pod: &PodOutline, gpu_node: Option<&GpuNode>) -> String {
+        let condition =
+            describe(pod, DEFAULT_PREFIX, gpu_node, None, Timestamp::now()).1.conditions.remove(0);
+        format!("{} {}: {}", condition.status, condition.reason, condition.message)
+    }
+
+    #[test]
+    fn the_reason_follows_the_pod_from_the_queue_to_its_end() {
+        let (valid, granted) = (json!({ LIMIT: "1Gi" }), granting("uid"));
+        let waiting = |reason| json!({ "waiting": { "reason": reason, "message": "no such GPU" } });
+        for (node, state, expected) in [
+            (None, json!({}), "False Unscheduled: kai-scheduler has not placed the pod"),
+            (
+                Some("a"),
+                waiting("ErrImagePull"),
+                "False WaitingForContainer: container main is not running (ErrImagePull)",
+            ),
+            (Some("a"), waiting("CreateContainerError"), "False CreationRefused: no such GPU"),
+            (Some("a"), json!({ "running": {} }), "True Enforced: container main is held to 1Gi"),
+        ] {
+            assert_eq!(ready(&pod(&valid, node, &state), Some(&granted)), expected);
+        }
+        let mut ended = pod(&valid, Some("a"), &json!({}));
+        ended.status.phase = "Failed".into();
+        assert!(ready(&ended, None).starts_with("False Finished"));
+    }
+
+    #[test]
+    fn a_running_container_without_its_own_grant_is_not_called_enforced() {
+        let running = json!({ "running": {} });
+        let with_limit = pod(&json!({ LIMIT: "1Gi" }), Some("a"), &running);
+        assert!(ready(&with_limit, Some(&granting("an earlier pod"))).starts_with("False NotEnforced"));
+        let unconverted = pod(&json!({ "gpu-fraction": "0.5" }), Some("a"), &running);
+        assert!(ready(&unconverted, None).ends_with("set schedulerName: kai-scheduler"));
+    }
+
+    #[test]
+    fn a_bad_value_or_container_name_is_reported_before_the_pod_is_placed() {
+        for (annotations, advice) in [
+            (json!({ LIMIT: "8GB" }), "write 8G or 8Gi"),
+            (json!({ LIMIT.replace("main", "mian"): "1Gi" }), "one of: main"),
+        ] {
+            let ready = ready(&pod(&annotations, None, &json!({})), None);
+            assert!(ready.starts_with("False InvalidAnnotation") && ready.ends_with(advice), "{ready}");
+        }
+    }
+}

@@ -19,6 +19,7 @@ const TRANSFER: u8 = 0xD3;
 const VIDEO_MEMORY: u32 = 0x40;
 const DEVICE: u32 = 0x80;
 const SUBDEVICE: u32 = 0x2080;
+const MPS_COMPUTE: u32 = 0x900E;
 
 /// The part of a video memory object's parameters that the driver may overwrite.
 pub(crate) const PARAMS_SIZE: usize = 104;
@@ -39,6 +40,7 @@ pub(crate) enum Kind {
     AllocVideoMemory(VideoMemory),
     /// Channels, address spaces and the like, for which the driver takes a little video memory of its own.
     AllocOther,
+    JoinMps,
     Free {
         handle_at: usize,
     },
@@ -153,6 +155,7 @@ fn alloc(argument: Buffer) -> Option<Kind> {
             Kind::AllocDevice(Some(Gpu::new(instance.unwrap_or(0))?))
         }
         SUBDEVICE => Kind::AllocDevice(None),
+        MPS_COMPUTE => Kind::JoinMps,
         _ => Kind::AllocOther,
     })
 }

@@ -6,13 +6,14 @@ use crate::{
     call::Kind,
     driver::{Driver, Reply},
     handles::{Handles, Holds, Object},
-    sharing::HeldBlocks,
+    sharing::{HeldBlocks, Mps},
 };
 
 pub(crate) struct Process {
     pub(crate) ledger: Ledger,
     pub(crate) handles: Handles,
     pub(crate) blocks: HeldBlocks,
+    pub(crate) mps: Mps,
 }
 
 pub(crate) enum Outcome {
@@ -24,7 +25,12 @@ pub(crate) enum Outcome {
 
 impl Process {
     pub(crate) fn open(paths: Paths) -> Result<Self, Errno> {
-        Ok(Self { ledger: Ledger::open(paths)?, handles: Handles::default(), blocks: HeldBlocks::default() })
+        Ok(Self {
+            ledger: Ledger::open(paths)?,
+            handles: Handles::default(),
+            blocks: HeldBlocks::default(),
+            mps: Mps::Absent,
+        })
     }
 
     pub(crate) fn handle(&mut self, driver: Driver<'_>) -> Outcome {
@@ -33,6 +39,7 @@ impl Process {
             Kind::AllocOther => return self.allocate_other(driver),
             Kind::AllocDevice(gpu) => self.add_device(driver, gpu),
             Kind::Free { handle_at } => self.free(driver, driver.call.word(handle_at)),
+            Kind::JoinMps => self.join_mps(driver),
             Kind::Share => self.permit_sharing(driver),
             Kind::Dup => self.duplicate(driver),
             Kind::Export { fd, handles, count } => self.export(driver, fd, handles, count),

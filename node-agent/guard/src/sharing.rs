@@ -34,7 +34,21 @@ impl HeldBlocks {
     }
 }
 
+/// Each context under MPS borrows 4 MiB that stays the server's, so it is not charged. The first object that a
+/// process borrows after joining MPS tells which client the server is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Mps {
+    Absent,
+    Joined,
+    Server(u32),
+}
+
 impl Process {
+    pub(crate) fn join_mps(&mut self, driver: Driver<'_>) -> Reply {
+        self.mps = Mps::Joined;
+        driver.forward()
+    }
+
     /// The creator's half of CUDA IPC.
     pub(crate) fn permit_sharing(&mut self, driver: Driver<'_>) -> Reply {
         // If this fails the memory stays charged to this process, and an importer is charged as well.
@@ -46,6 +60,10 @@ impl Process {
     pub(crate) fn duplicate(&mut self, driver: Driver<'_>) -> Reply {
         let call = driver.call;
         let (source_client, source) = (call.word(12), call.word(16));
+        if self.mps == Mps::Joined || self.mps == Mps::Server(source_client) {
+            self.mps = Mps::Server(source_client);
+            return driver.forward();
+        }
         _ = self.make_shared(driver.as_client(source_client), source);
         let reply = driver.forward();
         if driver.succeeded(reply) && self.adopt(driver, call.target(), call.word(8)).is_none() {

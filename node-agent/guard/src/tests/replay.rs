@@ -175,6 +175,15 @@ fn the_count_equals_nvml_at_every_step() {
 }
 
 #[test]
+fn under_mps_the_count_is_nvmls_figure_for_the_client() {
+    let marks = replay("paths-under-mps.txt", &[capped_at(8192)]).marks;
+    let server = marks[0].processes;
+    for mark in marks {
+        assert_eq!(mark.counted, [mark.processes - server], "{mark:?}");
+    }
+}
+
+#[test]
 fn exported_memory_stays_charged_while_nvml_gives_it_to_no_process() {
     for mark in replay("exported.txt", &[capped_at(8192)]).marks {
         let orphaned = if mark.label == "vmm_release" { SHARED_BYTES } else { 0 };

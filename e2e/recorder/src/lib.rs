@@ -19,7 +19,8 @@ const OTHER_CALLS: [u8; 6] = [0x27, 0x29, 0x34, 0x35, 0x4A, 0xD3];
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_int {
     // SAFETY: the caller's own arguments go to the kernel unchanged.
-    let call = || c_int::try_from(unsafe { libc::syscall(libc::SYS_ioctl, fd, request, argument) }).unwrap_or(-1);
+    let call =
+        || c_int::try_from(unsafe { libc::syscall(libc::SYS_ioctl, fd, request, argument) }).unwrap_or(-1);
     let [number, kind, ..] = request.to_le_bytes();
     if kind != b'F' || argument.is_null() {
         return call();
@@ -52,7 +53,9 @@ fn params_of(number: u8, argument: &[u8]) -> Option<(*const u8, usize)> {
             _ => Some((std::ptr::null(), 0)),
         },
         CONTROL => match word(8)? {
-            0x3D00..=0x3DFF | 0x2080_1301 | 0x2080_1303 | 0xA06C_0103 => Some((pointer()?, word(24)? as usize)),
+            0x3D00..=0x3DFF | 0x2080_1301 | 0x2080_1303 | 0xA06C_0103 => {
+                Some((pointer()?, word(24)? as usize))
+            }
             _ => None,
         },
         _ => OTHER_CALLS.contains(&number).then_some((std::ptr::null(), 0)),
@@ -74,7 +77,8 @@ fn append(fd: c_int, number: u8, buffers: [&[u8]; 4]) {
         format!("{}:{}", bytes.len(), hex::encode(&bytes[..used]))
     });
     let line = format!("call {} {fd} {number:02x} {}\n", std::process::id(), buffers.join(" "));
-    let written = OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(line.as_bytes()));
+    let written =
+        OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(line.as_bytes()));
     if let Err(error) = written {
         eprintln!("ioctl recorder: {error}");
     }

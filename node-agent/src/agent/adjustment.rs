@@ -1,0 +1,148 @@
+//! The changes that make a container fractional.
+
+use std::path::Path;
+
+use aliquot_crds::{ComputeMode, Fraction};
+use aliquot_ledger::{CONTAINER_FOLDER, LEDGER_FILE};
+use aliquot_nri::{Adjustment, Container};
+use anyhow::{bail, ensure};
+
+use super::store::ContainerFiles;
+
+const PRELOAD: &str = "/etc/ld.so.preload";
+/// libcuda's default, so that a process with an empty environment finds MPS too.
+const MPS_FOLDER: &str = "/tmp/nvidia-mps";
+
+pub(super) fn plan(
+    container: &Container,
+    fraction: &Fraction,
+    files: &ContainerFiles,
+    mps_folder: &Path,
+) -> anyhow::Result<Adjustment> {
+    let sm_sharing = fraction.mode == ComputeMode::SmSharing;
+    let mut adjustment = Adjustment::default();
+
+    let mut variables = vec![
+        ("CUDA_MPS_PIPE_DIRECTORY", sm_sharing.then(|| MPS_FOLDER.to_owned())),
+        // NVIDIA's toolkit would pass these to the driver, and fail the container on one before r615.
+        ("NVIDIA_GPU_MEMORY_REQUEST", None),
+        ("NVIDIA_GPU_MEMORY_LIMIT", None),
+    ];
+    if !fraction.gpus.is_empty() {
+        let names: Vec<_> = fraction.gpus.iter().map(ToString::to_string).collect();
+        variables.push(("NVIDIA_VISIBLE_DEVICES", Some(names.join(","))));
+    }
+    for (name, value) in variables {
+        let present: Vec<_> =
+            container.env.iter().filter_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).collect();
+        // The runtime replaces only the image's entry, and the pod's, which comes later, then wins.
+        if let [_, .., last] = present[..] {
+            ensure!(
+                value.as_deref() == Some(last),
+                "both the image and the pod set {name}, and the pod's value would override ours; remove it from the container's env"
+            );
+        }
+        match value {
+            Some(value) => adjustment.set_env(name, value),
+            None if !present.is_empty() => adjustment.remove_env(name),
+            None => {}
+        }
+    }
+
+    if let Some(mount) =
+        container.mounts.iter().find(|mount| Path::new(&mount.destination).starts_with(CONTAINER_FOLDER))
+    {
+        bail!(
+            "the volume at {} would hide the container's limit; mount it outside {CONTAINER_FOLDER}",
+            mount.destination
+        );
+    }
+    let mut bind = |source: &Path, destination: &str, writable| {
+        adjustment.bind(source.display().to_string(), destination.into(), writable);
+    };
+    bind(&files.shared, CONTAINER_FOLDER, false);
+    bind(&files.shared.join(LEDGER_FILE), &format!("{CONTAINER_FOLDER}/{LEDGER_FILE}"), true);
+    bind(&files.preload, PRELOAD, false);
+    if sm_sharing {
+        // A client only connects to a socket there. Read-only, it cannot remove it from under its neighbours.
+        bind(mps_folder, MPS_FOLDER, false);
+    }
+    Ok(adjustment)
+}
+
+#[cfg(test)]
+mod tests {
+    use aliquot_crds::Mebibytes;
+    use aliquot_nri::Mount;
+
+    use super::*;
+
+    const GPU: &str = "k8s.device-plugin.nvidia.com/gpu=GPU-11111111-2222-3333-4444-555555555555";
+
+    fn adjust(mode: ComputeMode, gpus: &[&str], container: &Container) -> anyhow::Result<Adjustment> {
+        let gpus = gpus.iter().map(|gpu| gpu.parse().unwrap()).collect();
+        let files = ContainerFiles { shared: "/node/shared".into(), preload: "/node/preload".into() };
+        plan(
+            container,
+            &Fraction { request: Mebibytes(1), limit: Mebibytes(1), mode, gpus },
+            &files,
+            Path::new("/node/mps"),
+        )
+    }
+
+    fn with_env(env: &[&str]) -> Container {
+        Container { env: env.iter().map(|&entry| entry.into()).collect(), ..Container::default() }
+    }
+
+    #[test]
+    fn only_the_ledger_is_writable_and_only_sm_sharing_gets_mps() {
+        let mounts = |mode| -> Vec<_> {
+            let adjustment = adjust(mode, &[GPU], &Container::default()).unwrap();
+            adjustment
+                .mounts()
+                .iter()
+                .map(|mount| format!("{} {}", mount.destination, mount.options[3]))
+                .collect()
+        };
+        let guard = ["/run/aliquot ro", "/run/aliquot/ledger rw", "/etc/ld.so.preload ro"];
+        assert_eq!(mounts(ComputeMode::TimeSlicing), guard);
+        assert_eq!(mounts(ComputeMode::SmSharing), [&guard[..], &["/tmp/nvidia-mps ro"]].concat());
+    }
+
+    #[test]
+    fn the_assigned_gpus_replace_the_images_and_the_toolkits_variables_go() {
+        let container = with_env(&["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_GPU_MEMORY_LIMIT=99999"]);
+        let adjustment = adjust(ComputeMode::TimeSlicing, &[GPU], &container).unwrap();
+        assert_eq!(
+            adjustment.env().collect::<Vec<_>>(),
+            [
+                ("-NVIDIA_GPU_MEMORY_LIMIT", ""),
+                ("-NVIDIA_VISIBLE_DEVICES", ""),
+                ("NVIDIA_VISIBLE_DEVICES", GPU)
+            ]
+        );
+    }
+
+    #[test]
+    fn a_container_that_got_its_gpu_without_kai_keeps_it() {
+        let container =
+            with_env(&["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_VISIBLE_DEVICES=GPU-from-the-device-plugin"]);
+        assert_eq!(adjust(ComputeMode::TimeSlicing, &[], &container).unwrap().env().count(), 0);
+    }
+
+    #[test]
+    fn a_pod_whose_own_setting_would_win_is_refused_with_the_fix() {
+        let mount = Mount { destination: "/run/aliquot/limits".into(), ..Mount::default() };
+        for (container, fix) in [
+            (
+                with_env(&["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_VISIBLE_DEVICES=all"]),
+                "remove it from the container's env",
+            ),
+            (Container { mounts: vec![mount], ..Container::default() }, "mount it outside /run/aliquot"),
+        ] {
+            assert!(
+                adjust(ComputeMode::TimeSlicing, &[GPU], &container).unwrap_err().to_string().ends_with(fix)
+            );
+        }
+    }
+}

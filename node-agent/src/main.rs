@@ -1,0 +1,37 @@
+//! Aliquot's node programs. The agent and the MPS supervisor run as separate DaemonSets, so that replacing the
+//! agent never touches a running sm-sharing workload.
+
+mod agent;
+mod backoff;
+mod mps;
+mod readiness;
+
+use clap::{Parser, Subcommand};
+
+#[derive(Parser)]
+#[command(version, about)]
+struct Arguments {
+    #[command(subcommand)]
+    role: Role,
+    /// The least severe messages to log.
+    #[arg(long, global = true, default_value = "info")]
+    log_level: tracing::Level,
+}
+
+#[derive(Subcommand)]
+enum Role {
+    /// Hold each fractional container on this node to its limit.
+    Agent(agent::Options),
+    /// Keep MPS running for this node's sm-sharing containers.
+    Mps(mps::Options),
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> anyhow::Result<()> {
+    let arguments = Arguments::parse();
+    tracing_subscriber::fmt().with_max_level(arguments.log_level).init();
+    match arguments.role {
+        Role::Agent(options) => agent::run(options).await,
+        Role::Mps(options) => mps::run(options).await,
+    }
+}

@@ -78,9 +78,9 @@ pub(crate) fn config_events(
     events(Api::all(client), watcher::Config::default().fields(&format!("metadata.name={}", config::NAME)))
 }
 
-/// Applies `fields`, which need not name their kind. Fields that an earlier call set and this one omits are removed.
+/// Applies `fields`, which need not give their kind or name. Fields that an earlier call set and this one omits are removed.
 pub(crate) async fn apply<K: Object>(api: &Api<K>, name: &str, fields: serde_json::Value) -> kube::Result<K> {
-    api.patch(name, &PatchParams::apply(MANAGER).force(), &typed::<K>(fields)).await
+    api.patch(name, &PatchParams::apply(MANAGER).force(), &typed::<K>(name, fields)).await
 }
 
 pub(crate) async fn apply_status<K: Object>(
@@ -88,13 +88,18 @@ pub(crate) async fn apply_status<K: Object>(
     name: &str,
     status: impl Serialize,
 ) -> kube::Result<K> {
-    api.patch_status(name, &PatchParams::apply(MANAGER).force(), &typed::<K>(json!({ "status": status })))
-        .await
+    api.patch_status(
+        name,
+        &PatchParams::apply(MANAGER).force(),
+        &typed::<K>(name, json!({ "status": status })),
+    )
+    .await
 }
 
-fn typed<K: Object>(mut fields: serde_json::Value) -> Patch<serde_json::Value> {
+fn typed<K: Object>(name: &str, mut fields: serde_json::Value) -> Patch<serde_json::Value> {
     fields["apiVersion"] = K::api_version(&()).into();
     fields["kind"] = K::kind(&()).into();
+    fields["metadata"]["name"] = name.into();
     Patch::Apply(fields)
 }
 

@@ -55,9 +55,12 @@ pub(super) async fn run(client: Client, name: &str, node: Shared) -> anyhow::Res
 }
 
 async fn write(api: &Api<GpuNode>, name: &str, status: &GpuNodeStatus) -> anyhow::Result<GpuNode> {
-    let patch = Patch::Apply(
-        json!({ "apiVersion": GpuNode::api_version(&()), "kind": GpuNode::kind(&()), "status": status }),
-    );
+    let patch = Patch::Apply(json!({
+        "apiVersion": GpuNode::api_version(&()),
+        "kind": GpuNode::kind(&()),
+        "metadata": { "name": name },
+        "status": status,
+    }));
     let parameters = PatchParams::apply("aliquot-agent").force();
     Ok(tokio::time::timeout(WRITE_DEADLINE, api.patch_status(name, &parameters, &patch)).await??)
 }

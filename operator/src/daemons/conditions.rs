@@ -32,6 +32,7 @@ pub(super) fn status(
 fn judge(applied: Applied) -> Verdict {
     let daemon_set = match applied {
         Ok(daemon_set) => daemon_set,
+        Err(kube::Error::Api(refusal)) => return Reason::ReconcileError.because(&refusal.message),
         Err(error) => {
             return Reason::ReconcileError.because(format_args!("cannot apply a DaemonSet: {error}"));
         }

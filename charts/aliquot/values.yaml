@@ -1,0 +1,32 @@
+image:
+  # No image is published. Build one with `cargo xtask image`, push it to your registry, and name it here.
+  repository: aliquot.local/aliquot
+  # Empty means the chart's appVersion.
+  tag: ""
+  pullPolicy: IfNotPresent
+# For example: [{name: my-registry}]
+imagePullSecrets: []
+
+# The nodes whose GPUs are shared. This cannot change after installation.
+daemonNodeSelector:
+  nvidia.com/gpu.present: "true"
+daemonTolerations:
+  - key: nvidia.com/gpu
+    operator: Exists
+    effect: NoSchedule
+# The runtime class that gives the daemons the driver's files. Empty means the node's default runtime.
+runtimeClassName: nvidia
+
+# Copied into the GpuFractioningConfig. `kubectl explain gpufractioningconfig.spec.fractioningAgent` lists the fields.
+fractioningAgent: {}
+mpsDaemon: {}
+
+# The operator's own pod.
+logLevel: info
+nodeSelector: {}
+tolerations: []
+affinity: {}
+resources:
+  requests:
+    cpu: 10m
+    memory: 64Mi

@@ -1,0 +1,24 @@
+//! Aliquot's container image: its programs, and the C library of the machine that built them.
+
+mod archive;
+
+use std::path::Path;
+
+pub use archive::{Image, library_folder};
+
+pub const NAME: &str = concat!("aliquot.local/aliquot:", env!("CARGO_PKG_VERSION"));
+
+/// The image, from the builds in cargo's target folder.
+pub fn product(target: &Path) -> anyhow::Result<Image> {
+    let mut image = Image::new(NAME);
+    for program in ["aliquot-operator", "aliquot-node"] {
+        image.copy(&target.join("release").join(program), &format!("usr/bin/{program}"))?;
+    }
+    image.copy(&target.join("tenant/libaliquot_guard.so"), "usr/lib/aliquot/libaliquot_guard.so")?;
+    image.add_glibc(&target.join("release/aliquot-node"))?;
+    image.text("usr/share/doc/aliquot/LICENSE", include_str!("../../../LICENSE"));
+    // Some platforms put the driver under /usr/local/nvidia, as CUDA's own images expect.
+    image.env("PATH=/usr/bin:/usr/local/nvidia/bin");
+    image.env("LD_LIBRARY_PATH=/usr/local/nvidia/lib64");
+    Ok(image)
+}

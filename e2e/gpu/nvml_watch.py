@@ -1,0 +1,41 @@
+"""Samples NVML without pause. For each container id on standard input, prints that container's use."""
+
+import select
+import sys
+from collections import Counter
+from pathlib import Path
+
+import pynvml
+
+
+def container_of(pid: int) -> str:
+    try:
+        return Path(f"/proc/{pid}/cgroup").read_text().strip().rsplit("/", 1)[-1]
+    except OSError:
+        return ""
+
+
+def sample() -> Counter[str]:
+    used: Counter[str] = Counter()
+    for index in range(pynvml.nvmlDeviceGetCount()):
+        for process in pynvml.nvmlDeviceGetComputeRunningProcesses(pynvml.nvmlDeviceGetHandleByIndex(index)):
+            used[container_of(process.pid)] += (process.usedGpuMemory or 0) >> 20
+    return used
+
+
+def main() -> None:
+    pynvml.nvmlInit()
+    peaks: Counter[str] = Counter()
+    while True:
+        asked, _, _ = select.select([sys.stdin], [], [], 0.005)
+        now = sample()
+        peaks |= now
+        if asked:
+            container = sys.stdin.readline().strip()
+            if not container:
+                return
+            print(f"now_mib={now[container]} peak_mib={peaks.pop(container, 0)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,75 @@
+//! The calls that the probe makes into libcuda.
+#![allow(unsafe_code)]
+
+use std::{ffi::c_int, fmt};
+
+use anyhow::Context;
+use libloading::Library;
+
+pub(crate) const MIB: u64 = 1 << 20;
+
+const OUT_OF_MEMORY: c_int = 2;
+const NOT_FOUND: c_int = 500;
+const MPS_ENABLED: c_int = 133;
+
+pub(crate) struct Cuda(Library);
+
+#[derive(Debug)]
+pub(crate) struct Error {
+    function: &'static str,
+    code: c_int,
+}
+
+/// Calls a function of libcuda, with each argument's C type beside it.
+macro_rules! call {
+    ($cuda:expr, $function:ident($($argument:expr => $type:ty),*)) => {{
+        let function = stringify!($function);
+        // SAFETY: the types are those of cuda.h.
+        let code = unsafe {
+            $cuda.0.get::<unsafe extern "C" fn($($type),*) -> c_int>(function.as_bytes()).map_or(NOT_FOUND, |f| f($($argument),*))
+        };
+        if code == 0 { Ok(()) } else { Err(Error { function, code }) }
+    }};
+}
+
+impl Cuda {
+    pub(crate) fn load() -> anyhow::Result<Self> {
+        // SAFETY: libcuda's initializers have no preconditions.
+        let cuda = Self(unsafe { Library::new("libcuda.so.1") }.context("this container has no GPU driver")?);
+        call!(cuda, cuInit(0 => u32))?;
+        Ok(cuda)
+    }
+
+    pub(crate) fn use_device(&self, ordinal: c_int) -> Result<(), Error> {
+        let mut context = 0;
+        call!(self, cuDevicePrimaryCtxRetain(&mut context => &mut usize, ordinal => c_int))?;
+        call!(self, cuCtxSetCurrent(context => usize))
+    }
+
+    pub(crate) fn info(&self) -> Result<String, Error> {
+        let (mut free, mut total, mut mps) = (0, 0, 0);
+        call!(self, cuMemGetInfo_v2(&mut free => &mut u64, &mut total => &mut u64))?;
+        call!(self, cuDeviceGetAttribute(&mut mps => &mut c_int, MPS_ENABLED => c_int, 0 => c_int))?;
+        Ok(format!("total_mib={} free_mib={} mps={mps}", total / MIB, free / MIB))
+    }
+
+    pub(crate) fn alloc(&self, bytes: u64) -> Result<u64, Error> {
+        let mut pointer = 0;
+        call!(self, cuMemAlloc_v2(&mut pointer => &mut u64, bytes => u64)).map(|()| pointer)
+    }
+}
+
+impl Error {
+    pub(crate) fn is_out_of_memory(&self) -> bool {
+        self.code == OUT_OF_MEMORY
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let meaning = if self.is_out_of_memory() { " (out of memory)" } else { "" };
+        write!(f, "{} returned {}{meaning}", self.function, self.code)
+    }
+}
+
+impl std::error::Error for Error {}

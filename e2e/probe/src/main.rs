@@ -1,0 +1,50 @@
+//! A tenant for the tests. It uses only the CUDA driver API, so it runs on real and simulated GPUs alike.
+
+mod cuda;
+
+use anyhow::Context;
+use clap::Parser;
+
+use crate::cuda::{Cuda, MIB};
+
+const FILL_STEP: u64 = 64;
+
+#[derive(Parser)]
+enum Command {
+    /// Print the GPU's size and free memory, and whether this process is attached to MPS.
+    Info,
+    /// Allocate in 64 MiB steps until refused, and print how much that gave.
+    Fill,
+    /// Allocate this much and keep it, or exit with status 1.
+    Hold { mib: u64 },
+}
+
+fn main() -> anyhow::Result<()> {
+    let command = Command::parse();
+    let cuda = Cuda::load()?;
+    cuda.use_device(0)?;
+    match command {
+        Command::Info => println!("{}", cuda.info()?),
+        Command::Fill => println!("held_mib={}", fill(|| cuda.alloc(FILL_STEP * MIB))?),
+        Command::Hold { mib } => {
+            cuda.alloc(mib.saturating_mul(MIB)).with_context(|| format!("{mib} MiB refused"))?;
+            println!("held_mib={mib}");
+            loop {
+                std::thread::park();
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Takes steps until one is refused for lack of memory. Any other error is a failure.
+fn fill<T>(mut step: impl FnMut() -> Result<T, cuda::Error>) -> Result<u64, cuda::Error> {
+    let mut held = 0;
+    loop {
+        match step() {
+            Ok(_) => held += FILL_STEP,
+            Err(error) if error.is_out_of_memory() => return Ok(held),
+            Err(error) => return Err(error),
+        }
+    }
+}

@@ -1,0 +1,114 @@
+//! The chart, the config object and the node condition.
+
+use anyhow::ensure;
+use serde_json::json;
+use testbed::{Run, figure, until};
+
+use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+
+#[test]
+fn the_gpu_node_shows_the_driver_and_each_gpu() -> Outcome {
+    let status = cluster().get("gpunode/node1")?["status"].take();
+    assert_eq!(
+        [&status["driverVersion"], &status["backend"], &status["memory"]],
+        ["580.0.0", "Guard", "160Gi"]
+    );
+    assert_eq!([&status["gpus"][1]["memory"], &status["gpus"][1]["allocatable"]], ["80Gi", "81440Mi"]);
+    Ok(())
+}
+
+#[test]
+fn the_config_schema_refuses_what_the_daemons_could_not_use() {
+    let cluster = cluster();
+    for (patch, message) in [
+        (json!({ "nodeSelector": { "other": "nodes" } }), "immutable"),
+        (json!({ "mpsDaemon": { "backoff": "5" } }), "spec.mpsDaemon.backoff"),
+        (json!({ "fractioningAgent": { "logLevel": "loud" } }), "supported values"),
+    ] {
+        let command = format!(
+            "patch gpufractioningconfig/default --dry-run=server --type=merge --patch={}",
+            json!({ "spec": patch })
+        );
+        assert!(cluster.kubectl(&command).unwrap_err().to_string().contains(message), "{patch}");
+    }
+    let second = json!({
+        "apiVersion": "gpu-fractioning.kai.scheduler/v1alpha1",
+        "kind": "GpuFractioningConfig",
+        "metadata": { "name": "second" },
+        "spec": { "nodeSelector": {} },
+    });
+    assert!(cluster.apply(&second.to_string()).unwrap_err().to_string().contains("must be named 'default'"));
+}
+
+#[test]
+fn the_daemons_get_the_drivers_files_and_nothing_else_of_the_machine() -> Outcome {
+    let cluster = whole_cluster();
+    let pid: u32 = figure(&cluster.kubectl("logs --namespace=aliquot daemonset/aliquot-mps")?, "pid")?;
+    let programs = cluster.on_node(&format!("ls /proc/{pid}/root/usr/bin"))?.replace('\n', " ");
+    assert_eq!(
+        programs,
+        "aliquot-node aliquot-operator nvidia-cuda-mps-control nvidia-cuda-mps-server nvidia-smi"
+    );
+    Ok(())
+}
+
+#[test]
+fn a_node_that_cannot_hold_limits_says_why_and_kai_waits_for_it() -> Outcome {
+    let cluster = whole_cluster();
+    let upgrade = |value: &str| {
+        let arguments = ["upgrade", "aliquot", "--namespace=aliquot", "--set", value];
+        cluster.command("helm").args(arguments).arg(cluster.assets().path("chart")).read()
+    };
+    upgrade("fractioningAgent.nriSocketPath=/run/elsewhere/nri.sock")?;
+    until("the node says how to turn NRI on", || {
+        let message = cluster.node_condition(Some("NriUnavailable"))?["message"].to_string();
+        ensure!(message.contains("nriSocketPath"), "{message}");
+        Ok(())
+    })?;
+    let pod = cluster.pod("waits-for-node").limit("1Gi").create()?;
+    until("KAI repeats the node's reason", || {
+        let message = pod.fraction("Unscheduled")?["status"]["conditions"][0]["message"].to_string();
+        ensure!(message.contains("NriUnavailable"), "{message}");
+        Ok(())
+    })?;
+    cluster.install(&["--reset-values"])?;
+    pod.fraction("Enforced").map(drop)
+}
+
+#[test]
+fn a_deleted_daemon_set_returns_and_a_new_operator_writes_nothing() -> Outcome {
+    let cluster = whole_cluster();
+    let old = cluster.daemon_pod("aliquot-agent")?["metadata"]["uid"].take();
+    cluster.kubectl("delete --namespace=aliquot daemonset/aliquot-agent")?;
+    until("a new agent runs", || {
+        ensure!(cluster.daemon_pod("aliquot-agent")?["metadata"]["uid"] != old, "the old one is still there");
+        cluster.wait_until_ready()
+    })?;
+
+    let versions = || {
+        cluster.kubectl("get daemonsets,gpunodes,gpufractioningconfigs --namespace=aliquot --output=jsonpath={.items[*].metadata.resourceVersion}")
+    };
+    let before = versions()?;
+    cluster.replace_daemon("aliquot-operator")?;
+    // Once it has described a pod that is never placed, it has seen everything else as well.
+    cluster.pod("never-placed").limit("100Gi").create()?.fraction("Unscheduled")?;
+    assert_eq!(versions()?, before);
+    Ok(())
+}
+
+#[test]
+fn uninstalling_removes_the_node_condition_and_leaves_running_pods_capped() -> Outcome {
+    let cluster = whole_cluster();
+    let pod = cluster.pod("outlives-chart").limit("1Gi").start()?;
+    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
+    cluster.node_condition(None)?;
+    until("the daemons are gone", || {
+        let left = cluster.kubectl("get pods,daemonsets,gpunodes --namespace=aliquot --output=name")?;
+        ensure!(left.is_empty(), "{left}");
+        Ok(())
+    })?;
+    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
+
+    cluster.install(&[])?;
+    pod.fraction("Enforced").map(drop)
+}

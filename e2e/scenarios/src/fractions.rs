@@ -1,0 +1,180 @@
+//! From annotations to a capped container.
+
+use anyhow::ensure;
+use serde_json::json;
+use testbed::{PROBE_IMAGE, annotation_key, figure, until, workspace};
+
+use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+
+/// A CUDA context takes 518 MiB, and the probe allocates in steps of 64.
+const fn fill_of(limit: u64) -> u64 {
+    (limit - 518) / 64 * 64
+}
+
+#[test]
+fn two_pods_share_one_gpu_each_held_to_its_own_limit() -> Outcome {
+    let cluster = whole_cluster();
+    for (mode, context, mps) in [("time-slicing", 518, 0), ("sm-sharing", 516, 1)] {
+        let small = cluster.pod("small").limit("4Gi").mode(mode).start()?;
+        let large = cluster.pod("large").limit("8Gi").mode(mode).running("probe hold 7000").start()?;
+        large.log_with("held_mib=7000")?;
+        assert_eq!(small.gpus()?, large.gpus()?);
+
+        assert_eq!(
+            small.shell("probe info")?,
+            format!("total_mib=4096 free_mib={} mps={mps}", 4096 - context)
+        );
+        assert_eq!(figure::<u64>(&small.shell("probe fill")?, "held_mib")?, fill_of(4096));
+        let smi = large
+            .shell("nvidia-smi --query-gpu=uuid,memory.used,memory.total --format=csv,noheader,nounits")?;
+        let uuid = large.gpus()?.replace("k8s.device-plugin.nvidia.com/gpu=", "");
+        assert_eq!(smi, format!("{uuid}, {}, 8192", 7000 + context), "it sees its own GPU alone");
+
+        let fraction = large.fraction("Enforced")?;
+        let granted =
+            json!([{ "name": "main", "request": "8Gi", "limit": "8Gi", "mode": mode, "gpus": [uuid] }]);
+        assert_eq!(
+            (&fraction["spec"]["containers"], &fraction["status"]["containers"]),
+            (&granted, &granted)
+        );
+        small.fraction("Enforced")?;
+        assert_eq!(cluster.get("gpunode/node1")?["status"]["booked"], "12Gi");
+    }
+    until("nothing is left of the pods", || {
+        ensure!(cluster.get("gpunode/node1")?["status"]["booked"] == "0", "something is booked");
+        ensure!(cluster.kubectl("get gpufractions --output=name")?.is_empty(), "a GpuFraction is left");
+        ensure!(cluster.on_node("ls /var/lib/aliquot/grants")?.is_empty(), "a grant's files are left");
+        Ok(())
+    })
+}
+
+#[test]
+fn all_processes_of_a_container_share_one_budget() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("one-budget").limit("4Gi").running("probe hold 2000").start()?;
+    pod.log_with("held_mib=2000")?;
+    assert_eq!(figure::<u64>(&pod.shell("probe fill")?, "held_mib")?, fill_of(4096 - 2518));
+    assert!(pod.shell("probe hold 1062; echo status=$?")?.ends_with("status=1"));
+    Ok(())
+}
+
+#[test]
+fn a_container_without_a_fraction_is_untouched() -> Outcome {
+    let cluster = cluster();
+    let container = |name| json!({ "name": name, "image": PROBE_IMAGE, "command": ["sleep", "infinity"] });
+    let with_sidecar =
+        cluster.pod("with-sidecar").annotate("nvidia.com/container.gpu.gpu-memory.limit", "1Gi");
+    let with_sidecar =
+        with_sidecar.spec("containers", json!([container("main"), container("gpu")])).start()?;
+    let reservation = cluster.pod("reservation").mode("sm-sharing").start()?;
+    for pod in [&with_sidecar, &reservation] {
+        assert_eq!(
+            pod.shell(
+                "ls /run/aliquot /etc/ld.so.preload /tmp/nvidia-mps 2>/dev/null; env | grep -E 'NVIDIA|CUDA'"
+            )?,
+            "NVIDIA_VISIBLE_DEVICES=all"
+        );
+        assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 81920 - 480);
+    }
+    with_sidecar.fraction("Enforced")?;
+    assert!(cluster.get("gpufraction/reservation").is_err());
+    Ok(())
+}
+
+#[test]
+fn an_init_container_is_capped_too() -> Outcome {
+    let cluster = cluster();
+    let init = json!([{ "name": "warm", "image": PROBE_IMAGE, "command": ["probe", "fill"] }]);
+    let pod = cluster
+        .pod("with-init")
+        .annotate("nvidia.com/container.warm.gpu-memory.request", "1Gi")
+        .spec("initContainers", init)
+        .start()?;
+    assert_eq!(
+        figure::<u64>(&cluster.kubectl("logs with-init --container=warm")?, "held_mib")?,
+        fill_of(1024)
+    );
+    pod.fraction("Enforced").map(drop)
+}
+
+#[test]
+fn kais_own_annotations_become_limits() -> Outcome {
+    let cluster = cluster();
+    for (key, value, total) in [("gpu-fraction", "0.05", 4096), ("gpu-memory", "3000", 3000)] {
+        let pod = cluster.pod(key).annotate(key, value).start()?;
+        assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, total);
+        pod.fraction("Enforced")?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_pod_that_got_its_gpu_without_kai_is_capped_on_what_it_sees() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("without-kai").limit("1Gi").bound().start()?;
+    assert_eq!(pod.shell("nvidia-smi --query-gpu=memory.total --format=csv,noheader")?, "1024 MiB\n1024 MiB");
+    Ok(())
+}
+
+#[test]
+fn a_bad_annotation_fails_creation_with_its_key_its_value_and_the_fix() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("bad-unit").limit("8GB").bound().create()?;
+    let expected = "annotation nvidia.com/container.main.gpu-memory.limit: \"8GB\": \"GB\" is not a Kubernetes unit; write 8G or 8Gi";
+    let refusal = pod.refusal()?;
+    assert!(refusal.ends_with(expected), "{refusal}");
+    assert_eq!(pod.fraction("InvalidAnnotation")?["status"]["conditions"][0]["message"], expected);
+    Ok(())
+}
+
+#[test]
+fn a_gpu_that_the_node_lacks_fails_creation() -> Outcome {
+    let cluster = cluster();
+    let elsewhere = "GPU-11111111-2222-3333-4444-555555555555";
+    let pod = cluster
+        .pod("wrong-gpu")
+        .limit("1Gi")
+        .annotate(&annotation_key("gpus.devices"), elsewhere)
+        .bound()
+        .create()?;
+    let message = pod.fraction("CreationRefused")?["status"]["conditions"][0]["message"].to_string();
+    assert!(message.contains(&format!("this node has no {elsewhere}")), "{message}");
+    Ok(())
+}
+
+#[test]
+fn a_pod_that_fits_no_gpu_says_why_it_waits() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("too-large").limit("100Gi").create()?;
+    until("the fraction repeats KAI's reason", || {
+        let message = pod.fraction("Unscheduled")?["status"]["conditions"][0]["message"].to_string();
+        ensure!(message.contains("no GPU has 102400 MiB unbooked"), "{message}");
+        Ok(())
+    })
+}
+
+#[test]
+fn the_example_pods_run_with_their_image_swapped() -> Outcome {
+    let cluster = whole_cluster();
+    for entry in std::fs::read_dir(workspace().join("deploy/examples"))? {
+        let path = entry?.path();
+        let example = cluster
+            .kubectl(&format!("create --dry-run=client --output=json --filename={}", path.display()))?;
+        let example: serde_json::Value = serde_json::from_str(&example)?;
+        let mut plan =
+            cluster.pod("example").container("name", example["spec"]["containers"][0]["name"].clone());
+        for (key, value) in example["metadata"]["annotations"].as_object().into_iter().flatten() {
+            plan = plan.annotate(key, value.as_str().unwrap());
+        }
+        cluster.kubectl(&format!("create --dry-run=server --filename={}", path.display()))?;
+        let pod = plan.spec("schedulerName", example["spec"]["schedulerName"].clone()).start()?;
+        let limit = pod.fraction("Enforced")?["spec"]["containers"][0]["limit"].take();
+        assert_eq!(
+            limit,
+            format!("{}Gi", figure::<u64>(&pod.shell("probe info")?, "total_mib")? / 1024),
+            "{}",
+            path.display()
+        );
+    }
+    Ok(())
+}

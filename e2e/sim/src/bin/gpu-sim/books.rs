@@ -1,0 +1,169 @@
+//! Who holds which video memory. The rules of ownership are those seen in e2e/recordings.
+
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    fs::File,
+    os::fd::AsRawFd,
+};
+
+use gpu_sim::{
+    protocol::{MIB, Machine, RESERVED},
+    rm::{INVALID, OUT_OF_MEMORY, Status},
+};
+
+pub(crate) struct Books {
+    pub(crate) machine: Machine,
+    control_device: File,
+    clients: BTreeMap<u32, Client>,
+    last_client: u32,
+    allocations: Vec<Allocation>,
+}
+
+struct Client {
+    pid: u32,
+    description: u64,
+    /// The GPU of each device and subdevice.
+    devices: BTreeMap<u32, u32>,
+}
+
+pub(crate) struct Allocation {
+    gpu: u32,
+    pub(crate) bytes: u64,
+    /// Oldest first, each with its own copy of the tag. NVML gives the memory to the first that is a handle.
+    holders: Vec<(Holder, u32)>,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Holder {
+    Handle { client: u32, handle: u32 },
+    Exported { description: u64 },
+}
+
+impl Books {
+    pub(crate) fn new(machine: Machine, control_device: File) -> Self {
+        Self {
+            machine,
+            control_device,
+            clients: BTreeMap::new(),
+            last_client: 0xC1D0_0000,
+            allocations: vec![],
+        }
+    }
+
+    pub(crate) fn add_client(&mut self, pid: u32, description: u64) -> u32 {
+        self.last_client += 1;
+        self.clients.insert(self.last_client, Client { pid, description, devices: BTreeMap::new() });
+        self.last_client
+    }
+
+    pub(crate) fn add_device(&mut self, client: u32, handle: u32, gpu: u32) -> Result<(), Status> {
+        self.clients.get_mut(&client).ok_or(INVALID)?.devices.insert(handle, gpu);
+        Ok(())
+    }
+
+    pub(crate) fn gpu_of(&self, client: u32, device: u32) -> Result<u32, Status> {
+        self.clients.get(&client).and_then(|client| client.devices.get(&device)).copied().ok_or(INVALID)
+    }
+
+    pub(crate) fn allocate(&mut self, gpu: u32, bytes: u64, holder: Holder) -> Result<(), Status> {
+        if bytes > self.heap_and_free(gpu)[1] {
+            return Err(OUT_OF_MEMORY);
+        }
+        self.allocations.push(Allocation { gpu, bytes, holders: vec![(holder, 0)] });
+        Ok(())
+    }
+
+    pub(crate) fn duplicate(&mut self, source: Holder, new: Holder) -> Result<(), Status> {
+        let tag = *self.tag(source)?;
+        self.allocation(source)?.holders.push((new, tag));
+        Ok(())
+    }
+
+    pub(crate) fn allocation(&mut self, holder: Holder) -> Result<&mut Allocation, Status> {
+        self.allocations
+            .iter_mut()
+            .rfind(|allocation| allocation.holders.iter().any(|held| held.0 == holder))
+            .ok_or(INVALID)
+    }
+
+    pub(crate) fn tag(&mut self, holder: Holder) -> Result<&mut u32, Status> {
+        self.allocation(holder)?
+            .holders
+            .iter_mut()
+            .find(|held| held.0 == holder)
+            .map(|held| &mut held.1)
+            .ok_or(INVALID)
+    }
+
+    pub(crate) fn free(&mut self, client: u32, handle: u32) {
+        if handle == client {
+            self.clients.remove(&client);
+        }
+        self.release(|holder| holder == Holder::Handle { client, handle });
+    }
+
+    pub(crate) fn heap_and_free(&mut self, gpu: u32) -> [u64; 2] {
+        self.notice_closes();
+        let heap = self.machine.gpu_mebibytes * MIB - RESERVED;
+        [
+            heap,
+            heap - self
+                .allocations
+                .iter()
+                .filter(|allocation| allocation.gpu == gpu)
+                .map(|allocation| allocation.bytes)
+                .sum::<u64>(),
+        ]
+    }
+
+    pub(crate) fn processes(&mut self, gpu: u32) -> Vec<(u32, u64)> {
+        self.notice_closes();
+        let mut by_pid = BTreeMap::new();
+        for allocation in self.allocations.iter().filter(|allocation| allocation.gpu == gpu) {
+            let owner = allocation.holders.iter().find_map(|(holder, _)| match holder {
+                Holder::Handle { client, .. } => self.clients.get(client),
+                Holder::Exported { .. } => None,
+            });
+            if let Some(owner) = owner {
+                *by_pid.entry(owner.pid).or_default() += allocation.bytes;
+            }
+        }
+        by_pid.into_iter().collect()
+    }
+
+    /// The real driver is told of each last close. This one looks, whenever the answer could depend on it.
+    fn notice_closes(&mut self) {
+        let exports =
+            self.allocations.iter().flat_map(|allocation| &allocation.holders).filter_map(
+                |held| match held.0 {
+                    Holder::Exported { description } => Some(description),
+                    Holder::Handle { .. } => None,
+                },
+            );
+        let descriptions = self.clients.values().map(|client| client.description).chain(exports);
+        let closed: BTreeSet<_> =
+            descriptions.filter(|&description| !is_locked(&self.control_device, description)).collect();
+        self.clients.retain(|_, client| !closed.contains(&client.description));
+        self.release(
+            |holder| matches!(holder, Holder::Exported { description } if closed.contains(&description)),
+        );
+    }
+
+    /// Drops these holders and those whose client is gone, and then the memory that has none left.
+    fn release(&mut self, gone: impl Fn(Holder) -> bool) {
+        let orphaned =
+            |holder| matches!(holder, Holder::Handle { client, .. } if !self.clients.contains_key(&client));
+        self.allocations.retain_mut(|allocation| {
+            allocation.holders.retain(|&(holder, _)| !gone(holder) && !orphaned(holder));
+            !allocation.holders.is_empty()
+        });
+    }
+}
+
+#[expect(unsafe_code)]
+fn is_locked(file: &File, byte: u64) -> bool {
+    let mut lock = libc::flock { l_type: 1, l_whence: 0, l_start: byte.cast_signed(), l_len: 1, l_pid: 0 };
+    // SAFETY: this command takes a pointer to one `flock`.
+    unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_GETLK, &raw mut lock) };
+    i32::from(lock.l_type) != libc::F_UNLCK
+}

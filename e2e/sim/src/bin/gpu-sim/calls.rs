@@ -1,0 +1,120 @@
+//! The kernel module's answers to `ioctl`.
+
+use gpu_sim::{
+    protocol::{MIB, RESERVED},
+    rm::{
+        ALLOC, CLIENT_CLASS, CONTROL, DEVICE_CLASS, DUP, EXPORT, FREE, HEAP_FREE, HEAP_SIZE, IMPORT, INVALID,
+        MEMORY_FIGURES, SHARE, SUBDEVICE_CLASS, Status, TOTAL_RAM, VIDEO_MEMORY_CLASS,
+    },
+};
+
+use crate::{
+    books::{Books, Holder},
+    notifications::Caller,
+};
+
+const SURFACE_INFO: u32 = 0x41_0110;
+const SET_TAG: u32 = 0x41_0120;
+const GET_TAG: u32 = 0x41_0121;
+
+/// Carries out one call, and leaves its status in the argument. An error is the system call's own.
+pub(crate) fn answer(books: &mut Books, caller: &Caller) -> Result<(), Status> {
+    let [number, _, size, _] = caller.request.to_le_bytes();
+    let argument = caller.argument;
+    let words = caller.read(argument, usize::from(size) / 4)?;
+    let (status_at, result) = match (number, &words[..]) {
+        (ALLOC, &[client, parent, handle, class, low, high, _, _, _, _, _, _]) => {
+            (40, alloc(books, caller, [client, parent, handle, class], join(low, high)))
+        }
+        (CONTROL, &[client, object, command, _, low, high, size, _]) => {
+            (28, control(books, caller, [client, object, command], join(low, high), size as usize / 4))
+        }
+        (FREE, &[client, _, handle, _]) => {
+            books.free(client, handle);
+            (12, Ok(()))
+        }
+        (DUP, &[client, _, handle, source_client, source, _, _]) => (
+            24,
+            books.duplicate(
+                Holder::Handle { client: source_client, handle: source },
+                Holder::Handle { client, handle },
+            ),
+        ),
+        (SHARE, &[_, _, _, _, _, _]) => (20, Ok(())),
+        _ => return Err(INVALID),
+    };
+    caller.write(argument + status_at, &[result.err().unwrap_or(0)])
+}
+
+fn alloc(
+    books: &mut Books,
+    caller: &Caller,
+    [client, parent, handle, class]: [u32; 4],
+    params: u64,
+) -> Result<(), Status> {
+    match class {
+        CLIENT_CLASS => caller
+            .write(caller.argument + 8, &[books.add_client(caller.pid()?, caller.description(caller.fd)?)]),
+        DEVICE_CLASS => books.add_device(client, handle, caller.read(params, 1)?[0]),
+        SUBDEVICE_CLASS => books.add_device(client, handle, books.gpu_of(client, parent)?),
+        VIDEO_MEMORY_CLASS => {
+            let size = caller.read(params + 64, 2)?;
+            let bytes = join(size[0], size[1]).checked_next_multiple_of(2 * MIB).ok_or(INVALID)?;
+            books.allocate(books.gpu_of(client, parent)?, bytes, Holder::Handle { client, handle })?;
+            caller.write(params + 64, &[narrow(bytes), narrow(bytes >> 32)])
+        }
+        _ => Ok(()),
+    }
+}
+
+fn control(
+    books: &mut Books,
+    caller: &Caller,
+    [client, object, command]: [u32; 3],
+    address: u64,
+    length: usize,
+) -> Result<(), Status> {
+    let mut params = caller.read(address, length)?;
+    let own = |handle| Holder::Handle { client, handle };
+    let exported = |fd| caller.description(fd).map(|description| Holder::Exported { description });
+    match (command, length * 4) {
+        (MEMORY_FIGURES, 1028) => {
+            let [heap, free] = books.heap_and_free(books.gpu_of(client, object)?);
+            let count = params[0] as usize;
+            for pair in params[1..].chunks_mut(2).take(count) {
+                let figures = [(TOTAL_RAM, heap + RESERVED), (HEAP_SIZE, heap), (HEAP_FREE, free)];
+                pair[1] = figures
+                    .into_iter()
+                    .find(|figure| figure.0 == pair[0])
+                    .map_or(0, |figure| narrow(figure.1 >> 10));
+            }
+        }
+        (EXPORT, 2128) => books.duplicate(own(params[19]), exported(params[0])?)?,
+        (IMPORT, 652) => books.duplicate(exported(params[0])?, own(params[2]))?,
+        (SET_TAG, 4) => *books.tag(own(object))? = params[0],
+        (GET_TAG, 4) => params[0] = *books.tag(own(object))?,
+        (SURFACE_INFO, 16) => {
+            let (bytes, list_address) = (books.allocation(own(object))?.bytes, join(params[2], params[3]));
+            let mut list = caller.read(list_address, 2 * params[0] as usize)?;
+            for pair in list.chunks_mut(2) {
+                pair[1] = match pair[0] {
+                    7 => narrow(bytes >> 12),
+                    9 => 2,
+                    _ => return Err(INVALID),
+                };
+            }
+            caller.write(list_address, &list)?;
+        }
+        _ => return Err(INVALID),
+    }
+    caller.write(address, &params)
+}
+
+fn join(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "callers want the low half")]
+fn narrow(value: u64) -> u32 {
+    value as u32
+}

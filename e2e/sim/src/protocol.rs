@@ -1,0 +1,64 @@
+//! What the libraries ask of the daemon outside `ioctl`: one JSON line each way, on a connection of its own.
+
+use std::{
+    io::{self, BufRead, BufReader, IoSlice},
+    mem::MaybeUninit,
+    os::{fd::BorrowedFd, unix::net::UnixStream},
+    path::Path,
+};
+
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+
+/// In a container. On the node the same files are in the daemon's folder.
+pub const SOCKET: &str = "/dev/nvidia-sim";
+pub const CONTROL_DEVICE: &str = "/dev/nvidiactl";
+
+pub const MIB: u64 = 1 << 20;
+/// What the driver keeps for itself, as on an H100.
+pub const RESERVED: u64 = 480 * MIB;
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Request {
+    /// Carries a seccomp listener. Answered with `()`.
+    Attach,
+    /// Answered with a [`Machine`].
+    Describe,
+    /// Answered with a list of (PID, bytes).
+    Processes { gpu: u32 },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Machine {
+    pub driver_version: String,
+    pub gpu_mebibytes: u64,
+    pub uuids: Vec<String>,
+}
+
+impl Machine {
+    /// The GPUs whose device files this container was given.
+    pub fn visible_gpus(&self) -> Vec<u32> {
+        (0..).take(self.uuids.len()).filter(|gpu| Path::new(&format!("/dev/nvidia{gpu}")).exists()).collect()
+    }
+}
+
+impl Request {
+    pub fn send<T: DeserializeOwned>(&self) -> io::Result<T> {
+        self.send_to(Path::new(SOCKET), &[])
+    }
+
+    pub fn send_to<T: DeserializeOwned>(
+        &self,
+        socket: &Path,
+        descriptors: &[BorrowedFd<'_>],
+    ) -> io::Result<T> {
+        let stream = UnixStream::connect(socket)?;
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+        let mut ancillary = SendAncillaryBuffer::new(&mut space);
+        ancillary.push(SendAncillaryMessage::ScmRights(descriptors));
+        sendmsg(&stream, &[IoSlice::new(&serde_json::to_vec(self)?)], &mut ancillary, SendFlags::NOSIGNAL)?;
+        let mut answer = String::new();
+        BufReader::new(stream).read_line(&mut answer)?;
+        Ok(serde_json::from_str(&answer)?)
+    }
+}

@@ -1,0 +1,188 @@
+//! A client of the kernel driver's resource manager, making the calls that the real libcuda was recorded making.
+
+use std::{
+    fs::File,
+    hash::{BuildHasher, RandomState},
+    io::{self, Seek, SeekFrom},
+    os::fd::{AsRawFd, RawFd},
+};
+
+use crate::{
+    protocol::{CONTROL_DEVICE, MIB, Machine, Request},
+    seccomp,
+};
+
+pub const FREE: u8 = 0x29;
+pub const CONTROL: u8 = 0x2A;
+pub const ALLOC: u8 = 0x2B;
+pub const DUP: u8 = 0x34;
+pub const SHARE: u8 = 0x35;
+
+pub const CLIENT_CLASS: u32 = 0x41;
+pub const DEVICE_CLASS: u32 = 0x80;
+pub const SUBDEVICE_CLASS: u32 = 0x2080;
+pub const HOST_MEMORY_CLASS: u32 = 0x3E;
+pub const VIDEO_MEMORY_CLASS: u32 = 0x40;
+
+pub const MEMORY_FIGURES: u32 = 0x2080_1303;
+pub const EXPORT: u32 = 0x3D0B;
+pub const IMPORT: u32 = 0x3D0C;
+
+pub const TOTAL_RAM: u32 = 0x08;
+pub const HEAP_SIZE: u32 = 0x09;
+pub const HEAP_FREE: u32 = 0x16;
+
+pub const OUT_OF_MEMORY: u32 = 0x51;
+pub const INVALID: u32 = 0x1F;
+
+/// A driver status other than success.
+pub type Status = u32;
+
+/// A C structure as 32-bit words, with the fields at these byte offsets set.
+fn structure(size: usize, fields: &[(usize, u64)]) -> Vec<u32> {
+    let mut words = vec![0; size / 4 + 1];
+    for &(offset, value) in fields {
+        let halves = [value & 0xFFFF_FFFF, value >> 32].map(|half| u32::try_from(half).unwrap_or(0));
+        words[offset / 4] |= halves[0];
+        words[offset / 4 + 1] |= halves[1];
+    }
+    words.truncate(size / 4);
+    words
+}
+
+/// Opens the control device. The daemon tells descriptions apart by their file position, and sees the last close of
+/// one by the lock on that byte.
+pub fn open_control() -> io::Result<File> {
+    let mut file = File::options().read(true).write(true).open(CONTROL_DEVICE)?;
+    let id = file.seek(SeekFrom::Start(1 << 61 | RandomState::new().hash_one(std::process::id()) >> 4))?;
+    let lock = libc::flock { l_type: 0, l_whence: 0, l_start: id.cast_signed(), l_len: 1, l_pid: 0 };
+    // SAFETY: this command takes a pointer to one `flock`.
+    match unsafe { libc::fcntl(file.as_raw_fd(), libc::F_OFD_SETLK, &raw const lock) } {
+        0 => Ok(file),
+        _ => Err(io::Error::last_os_error()),
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Device {
+    pub gpu: u32,
+    handle: u32,
+    subdevice: u32,
+}
+
+pub struct Client {
+    pub machine: Machine,
+    /// The GPUs that this container can see.
+    pub devices: Vec<Device>,
+    pub handle: u32,
+    control: File,
+    last_handle: u32,
+}
+
+impl Client {
+    pub fn connect() -> io::Result<Self> {
+        let machine: Machine = Request::Describe.send()?;
+        seccomp::attach()?;
+        let mut client =
+            Self { machine, devices: vec![], handle: 0, control: open_control()?, last_handle: 0x5C00_0000 };
+        client.open_devices().map_err(|status| io::Error::other(format!("driver status {status:#x}")))?;
+        Ok(client)
+    }
+
+    fn open_devices(&mut self) -> Result<(), Status> {
+        self.handle = self.alloc(0, CLIENT_CLASS, &mut [])?;
+        for gpu in self.machine.visible_gpus() {
+            let handle = self.alloc(self.handle, DEVICE_CLASS, &mut structure(56, &[(0, gpu.into())]))?;
+            let subdevice = self.alloc(handle, SUBDEVICE_CLASS, &mut [0])?;
+            self.devices.push(Device { gpu, handle, subdevice });
+        }
+        Ok(())
+    }
+
+    pub fn alloc_memory(&mut self, device: Device, class: u32, bytes: u64) -> Result<u32, Status> {
+        let fields = [(8, 0x1_C101), (24, 0x1800_0000), (64, bytes), (72, 2 * MIB)];
+        self.alloc(device.handle, class, &mut structure(128, &fields))
+    }
+
+    pub fn free(&self, device: Device, handle: u32) -> Result<(), Status> {
+        self.call(FREE, &mut [self.handle, device.handle, handle, 0], 3)
+    }
+
+    /// In bytes.
+    pub fn memory_figures<const N: usize>(
+        &self,
+        device: Device,
+        indexes: [u32; N],
+    ) -> Result<[u64; N], Status> {
+        let mut params = structure(1028, &[(0, N as u64)]);
+        params[1..].chunks_mut(2).zip(indexes).for_each(|(pair, index)| pair[0] = index);
+        self.control(device.subdevice, MEMORY_FIGURES, &mut params)?;
+        Ok(std::array::from_fn(|position| u64::from(params[2 + 2 * position]) << 10))
+    }
+
+    pub fn share(&self, handle: u32) -> Result<(), Status> {
+        self.call(SHARE, &mut [self.handle, handle, self.handle, 1, 1, 0], 5)
+    }
+
+    pub fn duplicate(&mut self, device: Device, source_client: u32, source: u32) -> Result<u32, Status> {
+        let handle = self.next_handle();
+        self.call(DUP, &mut [self.handle, device.handle, handle, source_client, source, 0, 0], 6)
+            .map(|()| handle)
+    }
+
+    pub fn export(&self, device: Device, handle: u32) -> Result<File, Status> {
+        let file = open_control().map_err(|_| INVALID)?;
+        let fields =
+            [(0, file.as_raw_fd().cast_unsigned()), (4, device.handle), (8, 1), (76, handle), (2124, 1)];
+        self.control(
+            self.handle,
+            EXPORT,
+            &mut structure(2128, &fields.map(|(at, value)| (at, value.into()))),
+        )?;
+        Ok(file)
+    }
+
+    pub fn import(&mut self, device: Device, fd: RawFd) -> Result<u32, Status> {
+        let handle = self.next_handle();
+        let fields = [(0, fd.cast_unsigned()), (4, device.handle), (8, handle), (648, 1)];
+        self.control(
+            self.handle,
+            IMPORT,
+            &mut structure(652, &fields.map(|(at, value)| (at, value.into()))),
+        )?;
+        Ok(handle)
+    }
+
+    fn next_handle(&mut self) -> u32 {
+        self.last_handle += 1;
+        self.last_handle
+    }
+
+    fn alloc(&mut self, parent: u32, class: u32, params: &mut [u32]) -> Result<u32, Status> {
+        let pointer = if params.is_empty() { 0 } else { params.as_mut_ptr().expose_provenance() as u64 };
+        let mut argument = structure(48, &[(16, pointer)]);
+        let handle = self.next_handle();
+        argument[..4].copy_from_slice(&[self.handle, parent, handle, class]);
+        self.call(ALLOC, &mut argument, 10).map(|()| argument[2])
+    }
+
+    fn control(&self, object: u32, command: u32, params: &mut [u32]) -> Result<(), Status> {
+        let mut argument = structure(
+            32,
+            &[(16, params.as_mut_ptr().expose_provenance() as u64), (24, size_of_val(params) as u64)],
+        );
+        argument[..3].copy_from_slice(&[self.handle, object, command]);
+        self.call(CONTROL, &mut argument, 7)
+    }
+
+    fn call(&self, number: u8, argument: &mut [u32], status_word: usize) -> Result<(), Status> {
+        let request = 0xC000_4600 | (size_of_val(argument) as u64) << 16 | u64::from(number);
+        // SAFETY: the request states the argument's size, and the pointers in it are to live buffers.
+        let result = unsafe { libc::ioctl(self.control.as_raw_fd(), request, argument.as_mut_ptr()) };
+        match (result, argument[status_word]) {
+            (0, 0) => Ok(()),
+            (0, status) => Err(status),
+            _ => Err(INVALID),
+        }
+    }
+}

@@ -1,0 +1,172 @@
+//! Everything that a cluster is made from, gathered in one folder. The GPU kit is a copy of that folder.
+
+use std::{
+    env,
+    ffi::OsString,
+    fs,
+    os::unix::fs::symlink,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use aliquot_image::{Image, library_folder};
+use anyhow::Context;
+
+use crate::{
+    packages::{CLUSTER_TOOLS, Packages},
+    process::Run,
+};
+
+pub const PROBE_IMAGE: &str = "aliquot.local/probe:dev";
+/// Empty but for links into /usr, for pods that mount the machine's own programs there.
+pub const HOST_IMAGE: &str = "aliquot.local/host:dev";
+pub(crate) const PAUSE_IMAGE: &str = "aliquot.local/pause:dev";
+
+#[derive(Clone)]
+pub struct Assets(PathBuf);
+
+pub fn workspace() -> &'static Path {
+    let testbed = Path::new(env!("CARGO_MANIFEST_DIR"));
+    testbed.ancestors().nth(2).unwrap_or(testbed)
+}
+
+/// Cargo, in the workspace, with arguments that hold no spaces.
+pub fn cargo(arguments: &str) -> Command {
+    let mut command = Command::new("cargo");
+    command
+        .args(arguments.split(' '))
+        .current_dir(workspace())
+        .env("CARGO_TARGET_DIR", workspace().join("target"));
+    // `cargo run` sets these for us. Some build scripts watch them, and would run again for each caller.
+    let set_by_cargo = |name: &OsString| {
+        ["CARGO_PKG_", "CARGO_MANIFEST_"].iter().any(|prefix| name.to_string_lossy().starts_with(prefix))
+    };
+    for name in env::vars_os().map(|(name, _)| name).filter(set_by_cargo) {
+        command.env_remove(name);
+    }
+    command
+}
+
+/// Builds the workspace, and writes the product's image to `archive`.
+pub fn build_product(archive: &Path) -> anyhow::Result<()> {
+    cargo("build --locked --release --workspace").run()?;
+    cargo("build --locked --profile tenant --package aliquot-guard").run()?;
+    archive.parent().map_or(Ok(()), fs::create_dir_all)?;
+    aliquot_image::product(&workspace().join("target"))?.write(archive)
+}
+
+impl Assets {
+    pub fn at(folder: PathBuf) -> Self {
+        Self(folder)
+    }
+
+    /// What the last [`Assets::build`] left.
+    pub fn in_workspace() -> Self {
+        Self(workspace().join("target/testbed"))
+    }
+
+    /// Builds and fetches what is missing. A `portable` folder takes no program from this machine's PATH.
+    pub fn build(self, portable: bool) -> anyhow::Result<Self> {
+        for folder in ["bin", "lib", "sim", "images"] {
+            fs::create_dir_all(self.path(folder))?;
+        }
+        let product = self.path("images/aliquot.tar");
+        std::thread::scope(|scope| {
+            let tools = scope.spawn(|| self.link_tools(portable));
+            build_product(&product).and(tools.join().ok().context("fetching panicked")?)
+        })?;
+
+        let built = workspace().join("target/release");
+        for (name, source) in [
+            ("bin/kai", "kai"),
+            ("bin/oci-runtime", "oci-runtime"),
+            ("bin/nvidia-runtime", "oci-runtime"),
+            ("bin/xtask", "xtask"),
+            ("sim/gpu-sim", "gpu-sim"),
+            ("sim/libgpu_sim.so", "libgpu_sim.so"),
+            ("lib/libioctl_recorder.so", "libioctl_recorder.so"),
+        ] {
+            self.link(name, &built.join(source))?;
+        }
+        self.link("chart", &workspace().join("charts/aliquot"))?;
+        self.link("gpu", &workspace().join("e2e/gpu"))?;
+        self.write_images(&built.join("probe"))?;
+        Ok(self)
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.join(name)
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    /// The caller's PATH, behind the cluster's programs.
+    pub(crate) fn search_path(&self) -> OsString {
+        let mut path = self.path("bin").into_os_string();
+        path.extend([":".into(), env::var_os("PATH").unwrap_or_default()]);
+        path
+    }
+
+    fn link_tools(&self, portable: bool) -> anyhow::Result<()> {
+        for tool in &CLUSTER_TOOLS {
+            let programs = if let Some(programs) = tool.on_path().filter(|_| !portable) {
+                programs
+            } else {
+                let (root, programs) = tool.fetch(&Packages::in_workspace())?;
+                for library in fs::read_dir(root.join(library_folder())).into_iter().flatten().flatten() {
+                    self.link(&format!("lib/{}", library.file_name().display()), &library.path())?;
+                }
+                programs
+            };
+            for (name, program) in tool.programs.iter().zip(programs) {
+                self.link(&format!("bin/{name}"), &program)?;
+            }
+        }
+        for name in [
+            "iptables",
+            "iptables-save",
+            "iptables-restore",
+            "ip6tables",
+            "ip6tables-save",
+            "ip6tables-restore",
+        ] {
+            self.link(&format!("bin/{name}"), Path::new("xtables-nft-multi"))?;
+        }
+        Ok(())
+    }
+
+    /// Leaves a link alone if it is right: a running cluster may be using it.
+    fn link(&self, name: &str, target: &Path) -> anyhow::Result<()> {
+        let link = self.path(name);
+        if fs::read_link(&link).ok().as_deref() != Some(target) {
+            _ = fs::remove_file(&link);
+            symlink(target, &link).with_context(|| format!("cannot make {}", link.display()))?;
+        }
+        Ok(())
+    }
+
+    fn write_images(&self, probe_program: &Path) -> anyhow::Result<()> {
+        let busybox = self.path("bin/busybox");
+        let mut pause = Image::new(PAUSE_IMAGE);
+        pause.copy(&busybox, "usr/bin/sleep")?;
+        pause.command(&["/bin/sleep", "infinity"]);
+        pause.write(&self.path("images/pause.tar"))?;
+
+        let mut probe = Image::new(PROBE_IMAGE);
+        for applet in Command::new(&busybox).arg("--list").read()?.lines() {
+            probe.link(&format!("usr/bin/{applet}"), "busybox");
+        }
+        probe.copy(&busybox, "usr/bin/busybox")?;
+        probe.copy(probe_program, "usr/bin/probe")?;
+        probe.add_glibc(probe_program)?;
+        probe.command(&["sh"]);
+        for (mut image, file) in [(probe, "images/probe.tar"), (Image::new(HOST_IMAGE), "images/host.tar")] {
+            image.env("PATH=/usr/bin");
+            image.env("NVIDIA_VISIBLE_DEVICES=all");
+            image.write(&self.path(file))?;
+        }
+        Ok(())
+    }
+}

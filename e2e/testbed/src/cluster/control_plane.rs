@@ -1,0 +1,135 @@
+//! etcd, the API server, the controller manager, the scheduler, and the stand-in for KAI.
+
+use std::fs;
+
+use anyhow::ensure;
+use serde_json::json;
+
+use super::{Cluster, Plan};
+use crate::{Run, until};
+
+const ADDRESS: &str = "10.200.0.1";
+
+pub(super) fn start(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
+    cluster
+        .command("sh")
+        .args(["-c", include_str!("../../cluster/control-plane.sh"), "control-plane.sh", ADDRESS])
+        .read()?;
+    write_accounts(cluster, plan.nodes)?;
+    cluster.daemon(
+        "etcd",
+        None,
+        &[
+            "etcd",
+            "--data-dir=/run/etcd",
+            "--unsafe-no-fsync",
+            "--listen-client-urls=http://127.0.0.1:2379",
+            "--advertise-client-urls=http://127.0.0.1:2379",
+            "--listen-peer-urls=http://127.0.0.1:2380",
+            "--initial-advertise-peer-urls=http://127.0.0.1:2380",
+            "--initial-cluster=default=http://127.0.0.1:2380",
+        ],
+    )?;
+    cluster.daemon(
+        "api-server",
+        None,
+        &[
+            "kube-apiserver",
+            "--etcd-servers=http://127.0.0.1:2379",
+            &format!("--advertise-address={ADDRESS}"),
+            "--service-cluster-ip-range=10.96.0.0/16",
+            "--tls-cert-file=cluster.crt",
+            "--tls-private-key-file=cluster.key",
+            "--token-auth-file=tokens.csv",
+            "--authorization-mode=Node,RBAC",
+            "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement",
+            "--allow-privileged",
+            "--service-account-issuer=https://kubernetes.default.svc",
+            "--service-account-key-file=cluster.crt",
+            "--service-account-signing-key-file=cluster.key",
+            "--kubelet-client-certificate=cluster.crt",
+            "--kubelet-client-key=cluster.key",
+            "--kubelet-preferred-address-types=InternalIP",
+            "--feature-gates=MutatingAdmissionPolicy=true",
+            "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
+        ],
+    )?;
+    until("the API server is ready", || cluster.kubectl("get --raw=/readyz"))?;
+
+    cluster.apply(include_str!("../../cluster/objects.yaml"))?;
+    cluster.daemon(
+        "controller-manager",
+        None,
+        &[
+            "kube-controller-manager",
+            "--kubeconfig=controller-manager.kubeconfig",
+            "--leader-elect=false",
+            "--secure-port=0",
+            "--use-service-account-credentials",
+            "--service-account-private-key-file=cluster.key",
+            "--root-ca-file=authority.crt",
+            "--flex-volume-plugin-dir=/run/flex",
+            "--kube-api-qps=500",
+            "--kube-api-burst=1000",
+        ],
+    )?;
+    cluster.daemon(
+        "scheduler",
+        None,
+        &["kube-scheduler", "--kubeconfig=scheduler.kubeconfig", "--leader-elect=false", "--secure-port=0"],
+    )?;
+    cluster.daemon("kai", None, &["env", "KUBECONFIG=kai.kubeconfig", "kai"])
+}
+
+/// Labels the nodes as the GPU Operator would, and waits until pods can run.
+pub(super) fn finish(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
+    for number in 1..=plan.nodes {
+        let labels = json!({ "nvidia.com/gpu.present": "true", "nvidia.com/gpu.memory": plan.gpus.mebibytes().to_string() });
+        let patch = json!({ "metadata": { "labels": labels, "annotations": { "e2e.aliquot.dev/gpus": plan.gpus.uuids(number).join(",") } } });
+        until("the node is ready for pods", || {
+            let node: serde_json::Value = serde_json::from_str(
+                &cluster.kubectl(&format!("patch node node{number} --output=json --patch={patch}"))?,
+            )?;
+            ensure!(node["spec"]["taints"].is_null(), "it has the taints {}", node["spec"]["taints"]);
+            Ok(())
+        })?;
+    }
+    until("KAI's admission is in force", || {
+        let trial = r#"run trial --image=none --dry-run=server --output=json --overrides={"spec":{"schedulerName":"kai-scheduler"}}"#;
+        ensure!(cluster.kubectl(trial)?.contains("runtimeClassName"), "the pod got no runtime class");
+        Ok(())
+    })
+}
+
+/// A token and a kubeconfig for each component, under the name that RBAC knows it by.
+fn write_accounts(cluster: &Cluster, nodes: u32) -> anyhow::Result<()> {
+    let fixed = [
+        ("admin", "admin", "system:masters"),
+        ("controller-manager", "system:kube-controller-manager", "components"),
+        ("scheduler", "system:kube-scheduler", "components"),
+        ("proxy", "system:kube-proxy", "components"),
+        ("kai", "system:serviceaccount:kai-scheduler:binder", "system:serviceaccounts"),
+    ];
+    let nodes = (1..=nodes)
+        .map(|number| (format!("node{number}"), format!("system:node:node{number}"), "system:nodes"));
+    let mut tokens = vec![];
+    for (file, user, group) in
+        fixed.into_iter().map(|(file, user, group)| (file.into(), user.into(), group)).chain(nodes)
+    {
+        let token = fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned();
+        let server = json!({ "server": format!("https://{ADDRESS}:6443"), "certificate-authority": cluster.folder.join("authority.crt") });
+        cluster.write(
+            &format!("{file}.kubeconfig"),
+            &json!({
+                "apiVersion": "v1",
+                "kind": "Config",
+                "current-context": "testbed",
+                "contexts": [{ "name": "testbed", "context": { "cluster": "testbed", "user": file } }],
+                "clusters": [{ "name": "testbed", "cluster": server }],
+                "users": [{ "name": file, "user": { "token": token } }],
+            }),
+        )?;
+        tokens.push(format!("{token},{user},{user},{group}"));
+    }
+    cluster.write("tokens.csv", &tokens.join("\n"))
+}

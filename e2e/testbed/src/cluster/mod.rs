@@ -1,0 +1,262 @@
+//! A running cluster: its life, and the ways into it.
+//!
+//! All of it lives in one private PID namespace. The control plane and each node have their own network and mounts.
+
+mod control_plane;
+mod node;
+
+use std::{
+    ffi::OsStr,
+    fs::{self, File},
+    io::{BufRead, BufReader, Write},
+    os::unix::{fs::DirBuilderExt, process::CommandExt},
+    path::{Path, PathBuf},
+    process::{ChildStdin, Command, Stdio},
+};
+
+use anyhow::{Context, ensure};
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+
+use crate::{Assets, Gpus, Run, host, until};
+
+const NAMESPACES: &str = include_str!("../../cluster/namespaces.sh");
+
+pub struct Plan {
+    /// Holds the cluster's configuration and logs.
+    pub folder: PathBuf,
+    pub nodes: u32,
+    pub gpus: Gpus,
+}
+
+pub struct Cluster {
+    assets: Assets,
+    folder: PathBuf,
+    cgroup: PathBuf,
+    /// The PID, outside the cluster, of its first process.
+    init: String,
+    /// The cluster ends when this closes.
+    lifeline: Option<ChildStdin>,
+}
+
+impl Plan {
+    /// One node with simulated GPUs, kept under target/clusters.
+    pub fn named(name: &str) -> Self {
+        Self {
+            folder: crate::workspace().join("target/clusters").join(name),
+            nodes: 1,
+            gpus: Gpus::SIMULATED,
+        }
+    }
+}
+
+impl Cluster {
+    /// Starts a cluster without Aliquot. It ends with this value, or with this process.
+    pub fn start(assets: Assets, plan: &Plan) -> anyhow::Result<Self> {
+        host::check()?;
+        host::check_visible_from_nodes(&plan.folder).and(host::check_visible_from_nodes(assets.folder()))?;
+        ensure!(
+            Self::find(assets.clone(), &plan.folder).is_none(),
+            "a cluster is already running in {}",
+            plan.folder.display()
+        );
+        _ = fs::remove_dir_all(&plan.folder);
+        // The folder holds the cluster's credentials.
+        fs::DirBuilder::new().recursive(true).mode(0o700).create(plan.folder.join("logs"))?;
+
+        let cluster = Self::make_namespaces(assets, &plan.folder)?;
+        let started = control_plane::start(&cluster, plan)
+            .and_then(|()| (1..=plan.nodes).try_for_each(|number| node::start(&cluster, plan, number)))
+            .and_then(|()| control_plane::finish(&cluster, plan));
+        started.with_context(|| {
+            format!("cannot start the cluster; its logs are in {}", plan.folder.join("logs").display())
+        })?;
+        Ok(cluster)
+    }
+
+    /// The cluster that is running in this folder, if there is one. Dropping the result leaves it running.
+    pub fn find(assets: Assets, folder: &Path) -> Option<Self> {
+        let record = fs::read_to_string(folder.join("init")).ok()?;
+        let (init, cgroup) = record.split_once(' ')?;
+        // The PID may have gone to another process since.
+        let members = fs::read_to_string(Path::new(cgroup).join("control/cgroup.procs")).ok()?;
+        let cluster =
+            Self { assets, folder: folder.into(), cgroup: cgroup.into(), init: init.into(), lifeline: None };
+        members.lines().any(|member| member == init).then_some(cluster)
+    }
+
+    /// Installs the chart with these arguments to Helm, and waits until KAI could place a pod on every node.
+    pub fn install(&self, arguments: &[&str]) -> anyhow::Result<()> {
+        let mut helm = self.command("helm");
+        helm.args(["upgrade", "--install", "aliquot", "--namespace=aliquot", "--create-namespace"]);
+        helm.arg(self.assets.path("chart")).args(arguments).read()?;
+        self.wait_until_ready()
+    }
+
+    pub fn wait_until_ready(&self) -> anyhow::Result<()> {
+        let ready = until("Aliquot is Ready", || {
+            let status = self.get("gpufractioningconfig/default")?;
+            let conditions = status["status"]["conditions"].as_array().context("the config has no status")?;
+            ensure!(
+                status["status"]["observedGeneration"] == status["metadata"]["generation"],
+                "the status is old"
+            );
+            ensure!(
+                conditions[1..].iter().all(|condition| condition["reason"] == "AllPodsReady"),
+                "{conditions:?}"
+            );
+            self.kubectl("wait nodes --all --timeout=0 --for=condition=gpu-fractioning.nvidia.com/Ready")
+        });
+        ready.map(drop).with_context(|| self.diagnosis())
+    }
+
+    /// What Aliquot's own pods and objects say, for a failure's message.
+    pub fn diagnosis(&self) -> String {
+        let queries = [
+            "get pods,gpunodes --all-namespaces --output=wide",
+            "events --all-namespaces --types=Warning",
+            "logs --namespace=aliquot --selector=app.kubernetes.io/part-of=aliquot --prefix --tail=25",
+        ];
+        queries.map(|query| self.kubectl(query).unwrap_or_else(|error| error.to_string())).join("\n\n")
+    }
+
+    /// Lets the cluster outlive this process.
+    pub fn keep(mut self) -> anyhow::Result<()> {
+        Ok(self.lifeline.take().map_or(Ok(()), |mut lifeline| lifeline.write_all(b"stay\n"))?)
+    }
+
+    /// Ends every process of the cluster, and waits until its cgroups are gone.
+    pub fn stop(&self) -> anyhow::Result<()> {
+        if let Some(cluster) = Self::find(self.assets.clone(), &self.folder) {
+            kill_process(Pid::from_raw(cluster.init.parse()?).context("init has no PID")?, Signal::KILL)?;
+        }
+        until("the cluster is gone", || {
+            ensure!(!self.cgroup.exists(), "{} is still in use", self.cgroup.display());
+            Ok(())
+        })
+    }
+
+    pub fn assets(&self) -> &Assets {
+        &self.assets
+    }
+
+    /// A program beside the control plane, with kubectl and helm on its PATH.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
+        self.command_in(&self.folder, program)
+    }
+
+    pub fn command_in(&self, directory: &Path, program: impl AsRef<OsStr>) -> Command {
+        let mut command = self.enter("control", directory);
+        command.arg(program);
+        command
+    }
+
+    /// A program on a node, as root.
+    pub fn node_command(&self, node: u32, program: impl AsRef<OsStr>) -> Command {
+        let holder = fs::read_to_string(self.folder.join(format!("node{node}.pid"))).unwrap_or_default();
+        let mut command = self.enter(&format!("node{node}/system"), &self.folder);
+        command.args([
+            "nsenter",
+            "--target",
+            holder.trim(),
+            "--net",
+            "--mount",
+            "--uts",
+            "--ipc",
+            "--cgroup",
+        ]);
+        command.arg(format!("--wdns={}", self.folder.display())).arg("--").arg(program);
+        command
+    }
+
+    /// Runs kubectl with arguments that hold no spaces.
+    pub fn kubectl(&self, arguments: &str) -> anyhow::Result<String> {
+        self.command("kubectl").args(arguments.split(' ')).read()
+    }
+
+    pub fn get(&self, arguments: &str) -> anyhow::Result<Value> {
+        Ok(serde_json::from_str(&self.kubectl(&format!("get --output=json {arguments}"))?)?)
+    }
+
+    pub fn apply(&self, manifest: &str) -> anyhow::Result<()> {
+        self.command("kubectl").args(["apply", "--filename=-"]).feed(manifest).map(drop)
+    }
+
+    /// Sends a signal to one of the cluster's own programs, such as `containerd1` or `api-server`.
+    pub fn signal(&self, daemon: &str, signal: &str) -> anyhow::Result<()> {
+        let pid = fs::read_to_string(self.folder.join(format!("{daemon}.pid")))?;
+        self.command("busybox").args(["kill", "-s", signal, pid.trim()]).read().map(drop)
+    }
+
+    pub fn restart_containerd(&self, node: u32) -> anyhow::Result<()> {
+        let daemon = format!("containerd{node}");
+        self.signal(&daemon, "TERM")?;
+        until("containerd has stopped", || self.signal(&daemon, "0").err().context("it is still running"))?;
+        node::start_containerd(self, node)
+    }
+
+    fn make_namespaces(assets: Assets, folder: &Path) -> anyhow::Result<Self> {
+        let name = folder.file_name().unwrap_or_default().display();
+        let cgroup = host::own_cgroup()?.join(format!("aliquot-{name}-{}", std::process::id()));
+        let advice = "the cluster needs a writable cgroup; in a container, use --privileged, or use a VM";
+        fs::create_dir_all(cgroup.join("control"))
+            .with_context(|| format!("cannot make {}: {advice}", cgroup.display()))?;
+
+        // In a session of its own, Ctrl-C does not reach it, so it lives to tidy up.
+        let mut keeper = Command::new("setsid");
+        keeper.args(["--fork", "sh", "-c", NAMESPACES, "namespaces.sh"]).arg(&cgroup).process_group(0);
+        let log = folder.join("logs/namespaces.log");
+        let mut keeper =
+            keeper.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
+        let (lifeline, output) = (keeper.stdin.take(), keeper.stdout.take().context("no output")?);
+        keeper.wait()?;
+        let init = BufReader::new(output).lines().next();
+        let init = init.with_context(|| {
+            format!("cannot make namespaces; use a VM: {}", fs::read_to_string(log).unwrap_or_default())
+        })??;
+        fs::write(folder.join("init"), format!("{init} {}", cgroup.display()))?;
+        Ok(Self { assets, folder: folder.into(), cgroup, init, lifeline })
+    }
+
+    /// Joins one of the cluster's cgroups and the control plane's namespaces, then runs the arguments still to come.
+    fn enter(&self, cgroup: &str, directory: &Path) -> Command {
+        let mut command = Command::new("sh");
+        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "TERM"));
+        command
+            .env("PATH", self.assets.search_path())
+            .env("HOME", &self.folder)
+            .env("KUBECONFIG", self.folder.join("admin.kubeconfig"));
+        command.args(["-c", r#"echo 0 >"$0/cgroup.procs" && exec "$@""#]).arg(self.cgroup.join(cgroup));
+        command.args(["nsenter", "--target", &self.init, "--pid", "--net", "--mount", "--uts", "--ipc"]);
+        command.arg(format!("--wdns={}", directory.display())).arg("--");
+        command
+    }
+
+    /// Starts a program in the background, on a node or beside the control plane, with a log and a PID file.
+    fn daemon(&self, name: &str, node: Option<u32>, words: &[&str]) -> anyhow::Result<()> {
+        let setsid = node.map_or_else(|| self.command("setsid"), |node| self.node_command(node, "setsid"));
+        Self::detach(setsid, name, words)
+    }
+
+    fn detach(mut setsid: Command, name: &str, words: &[&str]) -> anyhow::Result<()> {
+        // The output closes only once the PID is on record, and `read` waits for that.
+        let script = r#"echo $$ >"$0.pid"; exec "$@" </dev/null >>"logs/$0.log" 2>&1"#;
+        setsid.args(["--fork", "sh", "-c", script, name]).args(words).read().map(drop)
+    }
+
+    fn write(&self, name: &str, content: &impl ToString) -> anyhow::Result<()> {
+        let path = self.folder.join(name);
+        path.parent().map_or(Ok(()), fs::create_dir_all)?;
+        Ok(fs::write(path, content.to_string())?)
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        if self.lifeline.is_some()
+            && let Err(error) = self.stop()
+        {
+            eprintln!("{error:#}");
+        }
+    }
+}

@@ -1,0 +1,18 @@
+//! A real Kubernetes cluster that needs no container engine and leaves the machine as it found it.
+//!
+//! [`Assets`] are the programs and images; a [`Cluster`] runs them in private namespaces; a [`PodPlan`] starts a tenant.
+
+mod assets;
+mod cluster;
+mod gpus;
+pub mod host;
+mod packages;
+mod pod;
+mod process;
+
+pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, build_product, cargo, workspace};
+pub use cluster::{Cluster, Plan};
+pub use gpus::Gpus;
+pub use packages::{Packages, Source};
+pub use pod::{Pod, PodPlan, annotation_key, figure};
+pub use process::{Run, until};

@@ -1,0 +1,205 @@
+//! Tenants: a pod of one container named `main`, and the questions that tests ask of it.
+
+use std::{process::Command, str::FromStr};
+
+use anyhow::{Context, ensure};
+use serde_json::{Value, json};
+
+use crate::{Cluster, PROBE_IMAGE, Run, until};
+
+pub struct PodPlan<'a> {
+    cluster: &'a Cluster,
+    manifest: Value,
+}
+
+/// Deleted when dropped.
+pub struct Pod<'a> {
+    cluster: &'a Cluster,
+    pub name: String,
+}
+
+pub fn annotation_key(suffix: &str) -> String {
+    format!("nvidia.com/container.main.{suffix}")
+}
+
+/// The last value of `name=value` in a program's output.
+pub fn figure<T: FromStr>(output: &str, name: &str) -> anyhow::Result<T> {
+    let value = output
+        .split_whitespace()
+        .rev()
+        .find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok());
+    value.with_context(|| format!("no {name} in {output:?}"))
+}
+
+impl Cluster {
+    /// A pod for KAI that runs the probe's image and does nothing yet.
+    pub fn pod(&self, name: &str) -> PodPlan<'_> {
+        let manifest = json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": { "name": name },
+            "spec": {
+                "schedulerName": "kai-scheduler",
+                "terminationGracePeriodSeconds": 1,
+                "automountServiceAccountToken": false,
+                "containers": [{ "name": "main", "image": PROBE_IMAGE, "command": ["sleep", "infinity"] }],
+            },
+        });
+        PodPlan { cluster: self, manifest }
+    }
+}
+
+impl<'a> PodPlan<'a> {
+    #[must_use]
+    pub fn limit(self, size: &str) -> Self {
+        self.annotate(&annotation_key("gpu-memory.limit"), size)
+    }
+
+    #[must_use]
+    pub fn request(self, size: &str) -> Self {
+        self.annotate(&annotation_key("gpu-memory.request"), size)
+    }
+
+    #[must_use]
+    pub fn mode(self, mode: &str) -> Self {
+        self.annotate(&annotation_key("gpu-compute.mode"), mode)
+    }
+
+    #[must_use]
+    pub fn annotate(mut self, key: &str, value: &str) -> Self {
+        self.manifest["metadata"]["annotations"][key] = value.into();
+        self
+    }
+
+    /// Puts the pod on the first node without asking KAI.
+    #[must_use]
+    pub fn bound(self) -> Self {
+        self.spec("nodeName", "node1".into())
+    }
+
+    /// Mounts a path of the node read-only.
+    #[must_use]
+    pub fn mount(mut self, source: impl AsRef<std::path::Path>, destination: &str) -> Self {
+        let spec = &mut self.manifest["spec"];
+        let position = spec["volumes"].as_array().map_or(0, Vec::len);
+        let name = format!("volume{position}");
+        let append = |list: &mut Value, item| {
+            *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
+        };
+        append(&mut spec["volumes"], json!({ "name": name, "hostPath": { "path": source.as_ref() } }));
+        append(
+            &mut spec["containers"][0]["volumeMounts"],
+            json!({ "name": name, "mountPath": destination, "readOnly": true }),
+        );
+        self
+    }
+
+    /// Runs a command whose words hold no spaces.
+    #[must_use]
+    pub fn running(self, command: &str) -> Self {
+        self.container("command", command.split(' ').collect())
+    }
+
+    #[must_use]
+    pub fn spec(mut self, field: &str, value: Value) -> Self {
+        self.manifest["spec"][field] = value;
+        self
+    }
+
+    #[must_use]
+    pub fn container(mut self, field: &str, value: Value) -> Self {
+        self.manifest["spec"]["containers"][0][field] = value;
+        self
+    }
+
+    pub fn create(self) -> anyhow::Result<Pod<'a>> {
+        self.cluster.apply(&self.manifest.to_string())?;
+        Ok(Pod {
+            cluster: self.cluster,
+            name: self.manifest["metadata"]["name"].as_str().unwrap_or_default().into(),
+        })
+    }
+
+    /// Creates the pod and waits until it runs.
+    pub fn start(self) -> anyhow::Result<Pod<'a>> {
+        let pod = self.create()?;
+        pod.wait_until_running()?;
+        Ok(pod)
+    }
+}
+
+impl Pod<'_> {
+    pub fn object(&self) -> anyhow::Result<Value> {
+        self.cluster.get(&format!("pod/{}", self.name))
+    }
+
+    pub fn wait_until_running(&self) -> anyhow::Result<()> {
+        self.wait_for_container("runs", |status| status["state"]["running"].is_object()).map(drop)
+    }
+
+    /// Waits until the container's status passes `check`, and returns it.
+    pub fn wait_for_container(&self, goal: &str, check: impl Fn(&Value) -> bool) -> anyhow::Result<Value> {
+        until(&format!("{} {goal}", self.name), || {
+            let status = self.object()?["status"].take();
+            ensure!(check(&status["containerStatuses"][0]), "its status is {status}");
+            Ok(status["containerStatuses"][0].clone())
+        })
+    }
+
+    /// Waits until the runtime has refused to create the container, and returns its message.
+    pub fn refusal(&self) -> anyhow::Result<String> {
+        let status = self.wait_for_container("is refused", |status| {
+            status["state"]["waiting"]["reason"] == "CreateContainerError"
+        })?;
+        Ok(status["state"]["waiting"]["message"].as_str().unwrap_or_default().into())
+    }
+
+    /// Waits until the pod's `GpuFraction` gives this reason, and returns the object.
+    pub fn fraction(&self, reason: &str) -> anyhow::Result<Value> {
+        until(&format!("the fraction of {} is {reason}", self.name), || {
+            let fraction = self.cluster.get(&format!("gpufraction/{}", self.name))?;
+            ensure!(
+                fraction["status"]["conditions"][0]["reason"] == reason,
+                "its status is {}",
+                fraction["status"]
+            );
+            Ok(fraction)
+        })
+    }
+
+    /// Waits until the log has this text, and returns all of it.
+    pub fn log_with(&self, text: &str) -> anyhow::Result<String> {
+        until(&format!("{} logs {text:?}", self.name), || {
+            let log = self.cluster.kubectl(&format!("logs {}", self.name))?;
+            ensure!(log.contains(text), "its log is {log:?}");
+            Ok(log)
+        })
+    }
+
+    /// `kubectl exec`, up to the command.
+    pub fn exec(&self) -> Command {
+        let mut command = self.cluster.command("kubectl");
+        command.args(["exec", "--stdin", &self.name, "--"]);
+        command
+    }
+
+    pub fn shell(&self, script: &str) -> anyhow::Result<String> {
+        self.exec().args(["sh", "-c", script]).read()
+    }
+
+    /// The value of the devices annotation.
+    pub fn gpus(&self) -> anyhow::Result<String> {
+        let pod = self.object()?;
+        Ok(pod["metadata"]["annotations"][annotation_key("gpus.devices")]
+            .as_str()
+            .context("KAI gave it no GPU")?
+            .into())
+    }
+}
+
+impl Drop for Pod<'_> {
+    fn drop(&mut self) {
+        // Waiting returns the pod's booking before the next test asks for it.
+        _ = self.cluster.kubectl(&format!("delete pod {} --ignore-not-found --timeout=60s", self.name));
+    }
+}

@@ -1,0 +1,65 @@
+//! `cargo xtask test`: the quickest checks first.
+
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use testbed::{Cluster, Packages, Plan, Run, Source, cargo, workspace};
+
+pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
+    testbed::host::check()?;
+    if filters.is_empty() {
+        lint()?;
+    }
+    let assets = crate::build()?;
+    if filters.is_empty() {
+        step(
+            "helm lint",
+            Command::new(assets.path("bin/helm")).args(["lint", "--strict", "charts/aliquot"]),
+        )?;
+        step("unit tests", &mut cargo("test --locked --release --workspace"))?;
+    }
+    // The tests start the cluster that they share, and it ends with them; this waits until it is gone.
+    let mut tests = cargo("test --locked --release --workspace --test cluster -- --test-threads=4");
+    let result = step("cluster tests", tests.args(filters));
+    Cluster::find(assets, &Plan::named("test").folder).map_or(Ok(()), |cluster| cluster.stop()).and(result)
+}
+
+fn lint() -> anyhow::Result<()> {
+    step("rustfmt", &mut cargo("fmt --all --check"))?;
+
+    let tool =
+        |name, package| Packages::in_workspace().program(name, Source::Conda(package)).map(Command::new);
+    let mut scripts = files_named(&workspace().join("e2e"), "sh")?;
+    scripts.push(".ci/run".into());
+    step("shellcheck", tool("shellcheck", &["shellcheck=0.11"])?.args(scripts))?;
+    step("ruff", tool("ruff", &["ruff=0.16"])?.arg("check"))?;
+    step("ruff format", tool("ruff", &["ruff=0.16"])?.args(["format", "--check"]))?;
+    step("mypy", &mut tool("mypy", &["mypy=2.3"])?)?;
+
+    step("clippy", &mut cargo("clippy --locked --workspace --all-targets --test cluster -- -D warnings"))?;
+    step(
+        "clippy, the guard as shipped",
+        &mut cargo("clippy --locked --profile tenant --package aliquot-guard -- -D warnings"),
+    )
+}
+
+fn step(name: &str, command: &mut Command) -> anyhow::Result<()> {
+    eprintln!("==> {name}");
+    command.current_dir(workspace()).run()
+}
+
+fn files_named(folder: &Path, extension: &str) -> anyhow::Result<Vec<PathBuf>> {
+    let mut found = vec![];
+    for entry in fs::read_dir(folder)? {
+        let path = entry?.path();
+        if path.is_dir() {
+            found.extend(files_named(&path, extension)?);
+        } else if path.extension().is_some_and(|own| own == extension) {
+            found.push(path);
+        }
+    }
+    Ok(found)
+}

@@ -1,0 +1,85 @@
+//! The checks that need a real GPU. Each runs in pods, on a real cluster, through the chart.
+
+mod nvml;
+mod sharing;
+mod table;
+
+use std::process::Command;
+
+use anyhow::{Context, ensure};
+use serde_json::json;
+use testbed::{Assets, Cluster, Gpus, HOST_IMAGE, Plan, PodPlan, Run};
+
+use self::{nvml::NvmlWatch, table::Table};
+
+type Check = fn(&Rig, &mut Table) -> anyhow::Result<()>;
+
+const CHECKS: [(&str, Check); 2] =
+    [("time-slicing", sharing::time_slicing), ("sm-sharing", sharing::sm_sharing)];
+
+/// A cluster on the machine's GPU, with NVML watching from outside it.
+struct Rig {
+    cluster: Cluster,
+    nvml: NvmlWatch,
+    python: String,
+}
+
+pub(crate) fn run(assets: Assets, names: &[String]) -> anyhow::Result<()> {
+    let known = CHECKS.map(|check| check.0);
+    if let Some(unknown) = names.iter().find(|name| !known.contains(&name.as_str())) {
+        anyhow::bail!("there is no check named {unknown}; choose from {}", known.join(", "));
+    }
+    let gpus =
+        Gpus::real()?.context("nvidia-smi finds no GPU; these checks mean nothing on a simulated one")?;
+    let python = Command::new("python3").args(["-c", "import sys, pynvml; print(sys.executable)"]).read();
+    let python = python.context("the checks need a python3, under /usr or /opt, with PyTorch and pynvml")?;
+    let (description, folder) = (gpus.description(), assets.path("cluster"));
+    let nvml = NvmlWatch::start(&assets)?;
+    let rig = Rig { cluster: crate::start(assets, &Plan { folder, nodes: 1, gpus })?, nvml, python };
+
+    let mut table = Table::default();
+    for (name, check) in
+        CHECKS.iter().filter(|(name, _)| names.is_empty() || names.iter().any(|wanted| wanted == name))
+    {
+        eprintln!("Checking {name}");
+        table.begin(name);
+        if let Err(error) = check(&rig, &mut table) {
+            eprintln!("{error:#}\n{}", rig.cluster.diagnosis());
+            table.row("the check ran to its end", "no", "yes", false);
+        }
+    }
+    println!("\nOn {description}\n\n{table}");
+    ensure!(table.all_passed(), "some checks failed");
+    Ok(())
+}
+
+impl Rig {
+    /// An unprivileged pod that has the machine's Python, and the scripts of e2e/gpu in /checks.
+    fn python_pod(&self, name: &str) -> PodPlan<'_> {
+        let python_folder = self.python.rsplit_once('/').map_or("", |(folder, _)| folder);
+        let env = [
+            ("PATH", format!("{python_folder}:/usr/local/nvidia/bin:/usr/local/cuda/bin:/usr/bin")),
+            ("LD_LIBRARY_PATH", std::env::var("LD_LIBRARY_PATH").unwrap_or_default()),
+            ("HOME", "/tmp".into()),
+            ("USER", "tenant".into()),
+            ("PYTHONUNBUFFERED", "1".into()),
+        ];
+        let unprivileged = json!({
+            "runAsUser": 1000,
+            "allowPrivilegeEscalation": false,
+            "capabilities": { "drop": ["ALL"] },
+            "seccompProfile": { "type": "RuntimeDefault" },
+        });
+        (self
+            .cluster
+            .pod(name)
+            .mount("/usr", "/usr")
+            .mount("/opt", "/opt")
+            .mount("/etc/alternatives", "/etc/alternatives"))
+        .mount(self.cluster.assets().path("gpu"), "/checks")
+        .container("image", HOST_IMAGE.into())
+        .container("env", env.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect())
+        .container("securityContext", unprivileged)
+        .spec("restartPolicy", "Never".into())
+    }
+}

@@ -1,0 +1,62 @@
+//! What was measured, beside what was wanted.
+
+use std::fmt;
+
+#[derive(Default)]
+pub(super) struct Table {
+    check: &'static str,
+    rows: Vec<[String; 5]>,
+    failed: bool,
+}
+
+impl Table {
+    pub(super) fn begin(&mut self, check: &'static str) {
+        self.check = check;
+    }
+
+    pub(super) fn row(
+        &mut self,
+        what: impl fmt::Display,
+        measured: impl fmt::Display,
+        goal: impl fmt::Display,
+        passed: bool,
+    ) {
+        let result = if passed { "ok" } else { "FAILED" };
+        self.rows.push([
+            self.check.into(),
+            what.to_string(),
+            measured.to_string(),
+            goal.to_string(),
+            result.into(),
+        ]);
+        self.failed |= !passed;
+    }
+
+    pub(super) fn equal<T: PartialEq + fmt::Display + ?Sized>(
+        &mut self,
+        what: impl fmt::Display,
+        measured: &T,
+        goal: &T,
+    ) {
+        self.row(what, measured, goal, measured == goal);
+    }
+
+    pub(super) fn all_passed(&self) -> bool {
+        !self.failed
+    }
+}
+
+impl fmt::Display for Table {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let header = ["CHECK", "WHAT", "MEASURED", "GOAL", "RESULT"].map(String::from);
+        let rows = || [&header].into_iter().chain(&self.rows);
+        let widths =
+            [0, 1, 2, 3, 4].map(|column| rows().map(|row| row[column].chars().count()).max().unwrap_or(0));
+        for row in rows() {
+            let cells: Vec<_> =
+                row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}")).collect();
+            writeln!(f, "{}", cells.join("  ").trim_end())?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,99 @@
+//! `cargo xtask gpu-kit`: the test bed as archives that unpack into one folder, whose `run` starts the checks.
+
+use std::{
+    fs,
+    os::unix::fs::{PermissionsExt, symlink},
+    path::{Path, PathBuf},
+    process::Command,
+};
+
+use anyhow::ensure;
+use testbed::{Assets, Run, workspace};
+
+const LARGEST_ARCHIVE: u64 = 50_000_000;
+
+/// Fetched programs, which take minutes to compress and seldom change. Those of one archive share much of their code.
+const FETCHED: [(&str, &[&str]); 3] = [
+    ("control-plane", &["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"]),
+    ("kubernetes-node", &["kubelet", "kube-proxy", "kubectl", "helm"]),
+    (
+        "runtime",
+        &["containerd", "containerd-shim-runc-v2", "ctr", "runc", "bridge", "host-local", "loopback"],
+    ),
+];
+
+pub(crate) fn pack() -> anyhow::Result<()> {
+    let output = workspace().join("target/gpu-kit");
+    let assets = Assets::at(workspace().join("target/gpu-kit-assets")).build(true)?;
+    fs::create_dir_all(&output)?;
+
+    for (name, programs) in FETCHED {
+        let archive = output.join(format!("{name}.tar.xz"));
+        let sources = programs
+            .iter()
+            .map(|program| fs::canonicalize(assets.path("bin").join(program)))
+            .collect::<Result<Vec<_>, _>>()?;
+        let packed_at = fs::metadata(&archive).and_then(|archive| archive.modified()).ok();
+        if sources
+            .iter()
+            .any(|source| packed_at <= fs::metadata(source).and_then(|source| source.created()).ok())
+        {
+            compress(&archive, |stage| {
+                sources.iter().zip(programs).try_for_each(|(source, name)| stage_program(source, name, stage))
+            })?;
+        }
+    }
+    compress(&output.join("aliquot.tar.xz"), |stage| stage_the_rest(&assets, stage))?;
+
+    println!(
+        "On the GPU machine, as root, unpack every archive in {} into one folder, and start ./run there.",
+        output.display()
+    );
+    Ok(())
+}
+
+fn compress(archive: &Path, fill: impl FnOnce(&Path) -> anyhow::Result<()>) -> anyhow::Result<()> {
+    eprintln!("Packing {}", archive.display());
+    let (stage, partial) = (archive.with_file_name("stage"), archive.with_file_name("partial"));
+    _ = fs::remove_dir_all(&stage);
+    fs::create_dir_all(stage.join("bin")).and_then(|()| fs::create_dir(stage.join("lib")))?;
+    fill(&stage)?;
+    Command::new("tar")
+        .args(["--create", "--use-compress-program=xz -T0 -4", "--file"])
+        .arg(&partial)
+        .arg("--directory")
+        .arg(&stage)
+        .arg(".")
+        .run()?;
+    let size = fs::metadata(&partial)?.len();
+    ensure!(size < LARGEST_ARCHIVE, "{} would be {size} bytes; split it", archive.display());
+    Ok(fs::rename(partial, archive).and_then(|()| fs::remove_dir_all(stage))?)
+}
+
+/// Copies a program without its symbols, and the libraries that came with it.
+fn stage_program(source: &Path, name: &str, stage: &Path) -> anyhow::Result<()> {
+    Command::new("strip").arg(source).arg("-o").arg(stage.join("bin").join(name)).read()?;
+    // ldd fails on a static program.
+    let listing = Command::new("ldd").arg(source).read().unwrap_or_default();
+    for library in listing.split_whitespace().map(PathBuf::from).filter(|path| path.starts_with(workspace()))
+    {
+        fs::copy(&library, stage.join("lib").join(library.file_name().unwrap_or_default()))?;
+    }
+    Ok(())
+}
+
+fn stage_the_rest(assets: &Assets, stage: &Path) -> anyhow::Result<()> {
+    let folders = ["lib", "images", "chart", "gpu"].map(|folder| assets.path(folder));
+    Command::new("cp").args(["--recursive", "--dereference"]).args(folders).arg(stage).run()?;
+    for entry in fs::read_dir(assets.path("bin"))? {
+        let (name, source) = entry.map(|entry| (entry.file_name(), entry.path()))?;
+        let (target, copy) = (fs::read_link(&source)?, stage.join("bin").join(&name));
+        if target.is_relative() {
+            symlink(target, copy)?;
+        } else if !FETCHED.iter().any(|(_, programs)| programs.iter().any(|program| name == *program)) {
+            fs::copy(source, copy)?;
+        }
+    }
+    fs::write(stage.join("run"), include_str!("../../gpu/run.sh"))?;
+    Ok(fs::set_permissions(stage.join("run"), fs::Permissions::from_mode(0o755))?)
+}

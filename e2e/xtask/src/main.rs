@@ -1,0 +1,128 @@
+//! `cargo xtask`: the project's commands.
+
+mod checks;
+mod demo;
+mod hardware;
+mod kit;
+
+use std::{ffi::OsString, path::PathBuf, process::ExitCode};
+
+use anyhow::Context;
+use clap::{Parser, Subcommand};
+use testbed::{Assets, Cluster, Gpus, Plan, Run, cargo, host, workspace};
+
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Task {
+    /// Show two pods sharing a GPU, on a cluster that lasts for the demonstration.
+    Demo,
+    /// Run the formatter, the linters, the unit tests and the cluster tests.
+    Test {
+        /// Run only the cluster tests whose names contain one of these.
+        filters: Vec<String>,
+    },
+    /// A cluster with the chart installed, to try things on.
+    #[command(subcommand)]
+    Cluster(ClusterTask),
+    /// Build the image, into target/dist.
+    Image,
+    /// Write the CRDs into the chart.
+    Crds,
+    /// Pack the hardware checks for a GPU machine with no network and no cargo, into target/gpu-kit.
+    GpuKit,
+    /// Run the hardware checks from an unpacked GPU kit.
+    #[command(hide = true)]
+    GpuCheck { kit: PathBuf, names: Vec<String> },
+}
+
+#[derive(Subcommand)]
+enum ClusterTask {
+    /// Start it, with two simulated GPUs on each node.
+    Up {
+        #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=8))]
+        nodes: u32,
+    },
+    /// Run a command with kubectl and helm pointing at it.
+    Exec {
+        /// Run the command on this node, as root.
+        #[arg(long, value_name = "NUMBER")]
+        node: Option<u32>,
+        #[arg(last = true, required = true)]
+        command: Vec<OsString>,
+    },
+    /// Stop it.
+    Down,
+}
+
+fn main() -> ExitCode {
+    run(Task::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(task: Task) -> anyhow::Result<ExitCode> {
+    match task {
+        Task::Demo => demo::run()?,
+        Task::Test { filters } => checks::run(&filters)?,
+        Task::Cluster(task) => return cluster(task),
+        Task::Image => {
+            let archive = workspace().join("target/dist/aliquot-image.tar");
+            testbed::build_product(&archive)?;
+            println!("Wrote {} to {}", aliquot_image::NAME, archive.display());
+        }
+        Task::Crds => cargo("test --release --workspace --test chart").env("REWRITE_CRDS", "1").run()?,
+        Task::GpuKit => kit::pack()?,
+        Task::GpuCheck { kit, names } => hardware::run(Assets::at(kit), &names)?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+fn cluster(task: ClusterTask) -> anyhow::Result<ExitCode> {
+    let plan = Plan::named("dev");
+    let running = Cluster::find(Assets::in_workspace(), &plan.folder);
+    match task {
+        ClusterTask::Up { nodes } => {
+            anyhow::ensure!(
+                running.is_none(),
+                "the cluster is already up; run `cargo xtask cluster down` first"
+            );
+            start(build()?, &Plan { nodes, gpus: Gpus::SIMULATED, ..plan })?.keep()?;
+            println!("The cluster is Ready. Try: cargo xtask cluster exec -- kubectl get gpunodes");
+        }
+        ClusterTask::Exec { node, command } => {
+            let cluster = running.context("no cluster is up; run `cargo xtask cluster up` first")?;
+            let mut entered = match node {
+                Some(node) => cluster.node_command(node, &command[0]),
+                None => cluster.command_in(&std::env::current_dir()?, &command[0]),
+            };
+            let code = entered.args(&command[1..]).status()?.code();
+            return Ok(code
+                .and_then(|code| u8::try_from(code).ok())
+                .map_or(ExitCode::FAILURE, ExitCode::from));
+        }
+        ClusterTask::Down => running.map_or(Ok(()), |cluster| cluster.stop())?,
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+/// Checks the machine first, so that nobody waits for a build that could not be used.
+fn build() -> anyhow::Result<Assets> {
+    host::check()?;
+    Assets::in_workspace().build(false)
+}
+
+/// Starts a cluster and installs the chart.
+fn start(assets: Assets, plan: &Plan) -> anyhow::Result<Cluster> {
+    // The cluster would end with this process anyway. This way it is gone before the prompt comes back.
+    let (found_with, folder) = (assets.clone(), plan.folder.clone());
+    ctrlc::set_handler(move || {
+        _ = Cluster::find(found_with.clone(), &folder).map(|cluster| cluster.stop());
+        std::process::exit(130);
+    })?;
+    eprintln!("Starting a cluster with {}", plan.gpus.description());
+    let cluster = Cluster::start(assets, plan)?;
+    eprintln!("Installing the chart");
+    cluster.install(&[])?;
+    Ok(cluster)
+}

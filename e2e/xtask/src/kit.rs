@@ -12,10 +12,12 @@ use testbed::{Assets, Run, workspace};
 
 const LARGEST_ARCHIVE: u64 = 50_000_000;
 
-/// Fetched programs, which take minutes to compress and seldom change. Those of one archive share much of their code.
-const FETCHED: [(&str, &[&str]); 3] = [
-    ("control-plane", &["etcd", "kube-apiserver", "kube-controller-manager", "kube-scheduler"]),
-    ("kubernetes-node", &["kubelet", "kube-proxy", "kubectl", "helm"]),
+/// Fetched programs, which take minutes to compress and seldom change.
+const FETCHED: [(&str, &[&str]); 5] = [
+    ("api-server", &["etcd", "kube-apiserver"]),
+    ("controllers", &["kube-controller-manager", "kube-scheduler"]),
+    ("kubelet", &["kubelet", "kube-proxy"]),
+    ("clients", &["kubectl", "helm"]),
     (
         "runtime",
         &["containerd", "containerd-shim-runc-v2", "ctr", "runc", "bridge", "host-local", "loopback"],
@@ -70,9 +72,9 @@ fn compress(archive: &Path, fill: impl FnOnce(&Path) -> anyhow::Result<()>) -> a
     Ok(fs::rename(partial, archive).and_then(|()| fs::remove_dir_all(stage))?)
 }
 
-/// Copies a program without its symbols, and the libraries that came with it.
+/// Copies a program, and the libraries that came with it.
 fn stage_program(source: &Path, name: &str, stage: &Path) -> anyhow::Result<()> {
-    Command::new("strip").arg(source).arg("-o").arg(stage.join("bin").join(name)).read()?;
+    fs::copy(source, stage.join("bin").join(name))?;
     // ldd fails on a static program.
     let listing = Command::new("ldd").arg(source).read().unwrap_or_default();
     for library in listing.split_whitespace().map(PathBuf::from).filter(|path| path.starts_with(workspace()))

@@ -14,7 +14,7 @@ done
 echo 1 >/proc/sys/net/ipv4/ip_forward
 
 # Every standard path is the node's own, so the chart works unchanged and the machine's files stay as they are.
-for folder in /run /var/lib /var/log; do
+for folder in /run /var/cache /var/lib /var/log; do
     mount -t tmpfs -o mode=755 tmpfs "$folder"
 done
 mkdir -p /run/node/etc /run/node/work /run/node/proc
@@ -23,6 +23,8 @@ rm -rf /etc/resolv.conf /etc/machine-id /etc/cdi /etc/cni /etc/containerd /etc/n
 echo "nameserver 127.0.0.1" >/etc/resolv.conf
 tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
 cp -r "node$1/etc/." /etc
+# That added the libraries of the fetched programs to ld.so.conf.
+/sbin/ldconfig -X
 
 umount --recursive /sys/fs/cgroup
 mount -t sysfs sysfs /sys

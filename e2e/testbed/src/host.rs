@@ -35,7 +35,9 @@ pub fn check() -> anyhow::Result<()> {
 
 /// Each node mounts its own files over these folders.
 pub(crate) fn check_visible_from_nodes(path: &Path) -> anyhow::Result<()> {
-    if let Some(hidden) = ["/run", "/var/lib", "/var/log"].iter().find(|folder| path.starts_with(folder)) {
+    if let Some(hidden) =
+        ["/run", "/var/cache", "/var/lib", "/var/log"].iter().find(|folder| path.starts_with(folder))
+    {
         bail!("the cluster's nodes cannot see {}; move it out of {hidden}", path.display());
     }
     Ok(())

@@ -61,7 +61,7 @@ fn compress(archive: &Path, fill: impl FnOnce(&Path) -> anyhow::Result<()>) -> a
     fs::create_dir_all(stage.join("bin")).and_then(|()| fs::create_dir(stage.join("lib")))?;
     fill(&stage)?;
     Command::new("tar")
-        .args(["--create", "--use-compress-program=xz -T0 -4", "--file"])
+        .args(["--create", "--use-compress-program=xz -T0 -3", "--file"])
         .arg(&partial)
         .arg("--directory")
         .arg(&stage)

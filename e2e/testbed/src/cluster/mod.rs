@@ -107,7 +107,7 @@ impl Cluster {
             );
             self.kubectl("wait nodes --all --timeout=0 --for=condition=gpu-fractioning.nvidia.com/Ready")
         });
-        ready.map(drop).with_context(|| self.diagnosis())
+        ready.map(drop).map_err(|error| anyhow::anyhow!("{error:#}\n\n{}", self.diagnosis()))
     }
 
     /// What Aliquot's own pods and objects say, for a failure's message.

@@ -28,8 +28,8 @@ pub(super) fn start(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::Resu
             .read()?;
     }
 
-    // Both call iptables, which finds its libraries this way if it was fetched.
-    let mut env = vec!["env".into(), format!("LD_LIBRARY_PATH={}", path("lib"))];
+    // Both call iptables, which finds its extensions this way if it was fetched.
+    let mut env = vec!["env".into()];
     env.extend(
         cluster
             .assets
@@ -93,6 +93,7 @@ fn write_runtime_config(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::
     let containerd =
         include_str!("../../cluster/containerd.toml").replace("@BIN@", &bin).replace("@PAUSE@", PAUSE_IMAGE);
     cluster.write(&etc("containerd/config.toml"), &containerd)?;
+    cluster.write(&etc("ld.so.conf.d/testbed.conf"), &cluster.assets.path("lib").display())?;
     cluster.write(&etc("cdi/nvidia.json"), &plan.gpus.cdi_spec(number, &cluster.assets)?)?;
 
     let routes = ["10.244.0.0/16", "10.200.0.0/24", "10.96.0.0/16"].map(|network| json!({ "dst": network }));

@@ -8,6 +8,11 @@ use k8s_openapi::{
 };
 
 pub const READY: &str = "Ready";
+/// On a `GpuFraction`: whether what is in force is what the annotations ask for.
+pub const GRANTED: &str = "Granted";
+/// On a `GpuNode`.
+pub const REQUESTS_FIT: &str = "RequestsFit";
+pub const MEMORY_ACCOUNTED: &str = "MemoryAccounted";
 /// KAI places a fractional pod only on a node where this condition is `True`.
 pub const NODE_READY: &str = "gpu-fractioning.nvidia.com/Ready";
 
@@ -26,9 +31,15 @@ pub enum Reason {
     AgentReady,
     AgentNotReady,
     DriverTooOld,
+    InvalidNodeLabel,
     NriUnavailable,
     NvmlUnavailable,
+    ProofFailed,
     UnsupportedGpu,
+    WithinCapacity,
+    Overbooked,
+    AllAccounted,
+    UnaccountedMemory,
 
     // On a GpuFraction.
     Enforced,
@@ -38,10 +49,20 @@ pub enum Reason {
     CreationRefused,
     NotEnforced,
     Finished,
+    AsAsked,
+    NotAsAsked,
+
+    // Events on a pod.
+    GpuMemoryLimitReached,
+    GpuMemoryLimitTooSmall,
+    GpuMemoryOverLimit,
+    GpuMemoryEvicted,
+    GpuMemoryReclaimed,
+    GpuMemoryResized,
 }
 
 impl Reason {
-    /// Whether a condition with this reason is `True`.
+    /// Whether a condition with this reason is `True`, and an Event with it `Normal`.
     pub fn is_good(self) -> bool {
         matches!(
             self,
@@ -49,7 +70,12 @@ impl Reason {
                 | Self::AllPodsReady
                 | Self::NoTargetNodes
                 | Self::AgentReady
+                | Self::WithinCapacity
+                | Self::AllAccounted
                 | Self::Enforced
+                | Self::AsAsked
+                | Self::GpuMemoryReclaimed
+                | Self::GpuMemoryResized
         )
     }
 

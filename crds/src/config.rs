@@ -12,7 +12,10 @@ use kube::{CustomResource, KubeSchema};
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use crate::annotations::DEFAULT_PREFIX;
+use crate::{
+    annotations::DEFAULT_PREFIX,
+    gpu_node::{BackendChoice, Response},
+};
 
 pub const NAME: &str = "default";
 pub const AGENT_READY: &str = "FractiondReady";
@@ -68,6 +71,13 @@ pub struct AgentConfig {
     pub cri_socket_path: Option<String>,
     /// Stop a fractional container that started without its limit. If false, only report it.
     pub retroactive_enforcement: bool,
+    /// The back end to use. The label aliquot.dev/backend overrides it on a node.
+    pub backend: BackendChoice,
+    /// What to do about a container that NVML shows above its limit. The label aliquot.dev/watchdog overrides it.
+    pub watchdog: Response,
+    /// What to do about bursting containers when another cannot get its request. The label aliquot.dev/eviction
+    /// overrides it.
+    pub eviction: Response,
     pub log_level: LogLevel,
     /// The longest wait between attempts to connect to NRI.
     pub retry_interval: GoDuration,
@@ -134,6 +144,9 @@ impl Default for AgentConfig {
             nri_socket_path: "/var/run/nri/nri.sock".into(),
             cri_socket_path: None,
             retroactive_enforcement: true,
+            backend: BackendChoice::Auto,
+            watchdog: Response::Enforce,
+            eviction: Response::Enforce,
             log_level: LogLevel::Info,
             retry_interval: GoDuration("5s".into()),
             stable_threshold: GoDuration("5m".into()),

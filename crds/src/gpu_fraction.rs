@@ -32,7 +32,24 @@ use crate::{ComputeMode, Fraction, GpuUuid, Mebibytes, gpu_node::Grant};
         type_ = "string",
         json_path = ".status.conditions[?(@.type=='Ready')].reason"
     ),
+    printcolumn(
+        name = "Granted",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='Granted')].status"
+    ),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(
+        name = "Granted-Request",
+        type_ = "string",
+        json_path = ".status.containers[0].request",
+        priority = "1"
+    ),
+    printcolumn(
+        name = "Granted-Limit",
+        type_ = "string",
+        json_path = ".status.containers[0].limit",
+        priority = "1"
+    ),
     printcolumn(name = "GPU", type_ = "string", json_path = ".status.containers[0].gpus[0]", priority = "1"),
     printcolumn(
         name = "Message",
@@ -55,7 +72,8 @@ pub struct GpuFractionStatus {
     /// What the node's agent has granted.
     #[serde(default)]
     pub containers: Vec<ContainerFraction>,
-    /// `Ready` is true while the pod's fractional containers are held to their limits.
+    /// `Ready` is true while the pod's fractional containers are held to their limits. `Granted` is true while
+    /// those are the ones asked for.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 
 use crate::{ComputeMode, GpuUuid, Mebibytes};
 
-#[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+/// The settings for this node, which the operator takes from the config object and the node's labels.
+#[derive(CustomResource, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[kube(
     group = "aliquot.dev",
     version = "v1alpha1",
@@ -40,7 +41,31 @@ use crate::{ComputeMode, GpuUuid, Mebibytes};
     )
 )]
 #[serde(default, rename_all = "camelCase")]
-pub struct GpuNodeSpec {}
+pub struct GpuNodeSpec {
+    pub backend: BackendChoice,
+    /// What to do about a container that NVML shows above its limit.
+    pub watchdog: Response,
+    /// What to do about bursting containers when another cannot get its request.
+    pub eviction: Response,
+    /// What to do about a fractional container that started without its limit.
+    pub retroactive_enforcement: Response,
+}
+
+/// The back end to use. Auto takes Driver where its proof passes, and otherwise Guard.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum BackendChoice {
+    #[default]
+    Auto,
+    Driver,
+    Guard,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum Response {
+    #[default]
+    Enforce,
+    Report,
+}
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -61,13 +86,15 @@ pub struct GpuNodeStatus {
     /// One entry for each fractional container on the node.
     #[serde(default)]
     pub grants: Vec<Grant>,
-    /// `Ready` is true while the agent can hold a new container to its limit.
+    /// `Ready` is true while the agent can hold a new container to its limit. `RequestsFit` and `MemoryAccounted`
+    /// are false while a request may not be met.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub enum Backend {
+    Driver,
     Guard,
 }
 
@@ -106,4 +133,10 @@ pub struct Grant {
     /// The memory at which allocations fail, on each GPU.
     pub limit: Mebibytes,
     pub mode: ComputeMode,
+    /// Set if the container runs without its limit, and says why it is left running.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub unenforced: Option<String>,
+    /// Why the grant differs from the annotations, or what a resize has yet to do.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub note: Option<String>,
 }

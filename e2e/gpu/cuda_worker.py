@@ -12,6 +12,12 @@ DEVICE, HOST_NUMA = 1, 3
 POSIX_DESCRIPTOR = 1
 
 
+class CudaError(RuntimeError):
+    def __init__(self, name: str, status: int) -> None:
+        super().__init__(f"{name} returned {status}")
+        self.status = status
+
+
 class IpcHandle(ctypes.Structure):
     _fields_ = (("bytes", ctypes.c_ubyte * 64),)
 
@@ -34,7 +40,7 @@ class Worker:
 
     def call(self, name: str, *arguments: object) -> None:
         if status := getattr(self.cuda, name)(*arguments):
-            raise RuntimeError(f"{name} returned {status}")
+            raise CudaError(name, status)
 
     def start(self) -> None:
         self.call("cuInit", 0)

@@ -34,7 +34,9 @@ def main() -> None:
             container = sys.stdin.readline().strip()
             if not container:
                 return
-            print(f"now_mib={now[container]} peak_mib={peaks.pop(container, 0)}", flush=True)
+            gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+            card = pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used >> 20
+            print(f"now_mib={now[container]} peak_mib={peaks.pop(container, 0)} card_mib={card}", flush=True)
 
 
 if __name__ == "__main__":

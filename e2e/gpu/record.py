@@ -8,8 +8,9 @@ from collections.abc import Callable
 from multiprocessing import reduction
 from pathlib import Path
 
-import cuda_worker
 import pynvml
+
+import cuda_worker
 from cuda_worker import DEVICE, HOST_NUMA, MIB, POSIX_DESCRIPTOR
 
 

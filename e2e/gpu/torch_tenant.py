@@ -1,4 +1,4 @@
-"""An ordinary PyTorch program that fills its GPU, then computes with what it has. It knows nothing of Aliquot."""
+"""An ordinary PyTorch program that fills its GPU, then computes with what it has."""
 
 import ctypes
 import signal

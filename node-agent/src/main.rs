@@ -3,8 +3,10 @@
 
 mod agent;
 mod backoff;
+mod hook;
 mod mps;
 mod readiness;
+mod trial;
 
 use clap::{Parser, Subcommand};
 
@@ -24,6 +26,12 @@ enum Role {
     Agent(agent::Options),
     /// Keep MPS running for this node's sm-sharing containers.
     Mps(mps::Options),
+    /// Run by the OCI runtime before a fractional container starts.
+    #[command(hide = true)]
+    Hook(hook::Options),
+    /// Run by the agent, to see whether a cap holds.
+    #[command(hide = true)]
+    Trial { device: i32 },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -31,7 +39,9 @@ async fn main() -> anyhow::Result<()> {
     let arguments = Arguments::parse();
     tracing_subscriber::fmt().with_max_level(arguments.log_level).init();
     match arguments.role {
-        Role::Agent(options) => agent::run(options).await,
+        Role::Agent(options) => Box::pin(agent::run(options)).await,
         Role::Mps(options) => mps::run(options).await,
+        Role::Hook(options) => hook::run(&options),
+        Role::Trial { device } => trial::run(device),
     }
 }

@@ -36,6 +36,8 @@ spec:
               fractioningAgent:
                 default:
                   annotationPrefix: nvidia.com/container.
+                  backend: Auto
+                  eviction: Enforce
                   failOpen: false
                   logLevel: info
                   maxRetries: 0
@@ -44,15 +46,33 @@ spec:
                   retroactiveEnforcement: true
                   retryInterval: 5s
                   stableThreshold: 5m
+                  watchdog: Enforce
                 description: The node agent, which adjusts fractional containers as they are created.
                 properties:
                   annotationPrefix:
                     default: nvidia.com/container.
                     description: What precedes the container's name in an annotation key. KAI knows only the default.
                     type: string
+                  backend:
+                    default: Auto
+                    description: The back end to use. The label aliquot.dev/backend overrides it on a node.
+                    enum:
+                    - Auto
+                    - Driver
+                    - Guard
+                    type: string
                   criSocketPath:
                     description: Kept for objects written for NVIDIA's operator. The agent needs no CRI socket.
                     nullable: true
+                    type: string
+                  eviction:
+                    default: Enforce
+                    description: |-
+                      What to do about bursting containers when another cannot get its request. The label aliquot.dev/eviction
+                      overrides it.
+                    enum:
+                    - Enforce
+                    - Report
                     type: string
                   failOpen:
                     default: false
@@ -98,6 +118,13 @@ spec:
                     default: 5m
                     description: How long a connection must last to reset the count of attempts.
                     pattern: ^(0|([0-9]{1,6}(\.[0-9]+)?(ns|us|µs|ms|s|m|h))+)$
+                    type: string
+                  watchdog:
+                    default: Enforce
+                    description: What to do about a container that NVML shows above its limit. The label aliquot.dev/watchdog overrides it.
+                    enum:
+                    - Enforce
+                    - Report
                     type: string
                 type: object
               metricsAgent:

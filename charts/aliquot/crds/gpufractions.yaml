@@ -34,9 +34,20 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Ready')].reason
       name: Reason
       type: string
+    - jsonPath: .status.conditions[?(@.type=='Granted')].status
+      name: Granted
+      type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.containers[0].request
+      name: Granted-Request
+      priority: 1
+      type: string
+    - jsonPath: .status.containers[0].limit
+      name: Granted-Limit
+      priority: 1
+      type: string
     - jsonPath: .status.containers[0].gpus[0]
       name: GPU
       priority: 1
@@ -95,7 +106,9 @@ spec:
             properties:
               conditions:
                 default: []
-                description: '`Ready` is true while the pod''s fractional containers are held to their limits.'
+                description: |-
+                  `Ready` is true while the pod's fractional containers are held to their limits. `Granted` is true while
+                  those are the ones asked for.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

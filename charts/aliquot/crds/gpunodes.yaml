@@ -51,6 +51,37 @@ spec:
         description: The GPUs of the node with the same name, and the fractions granted on them.
         properties:
           spec:
+            description: The settings for this node, which the operator takes from the config object and the node's labels.
+            properties:
+              backend:
+                default: Auto
+                description: The back end to use. Auto takes Driver where its proof passes, and otherwise Guard.
+                enum:
+                - Auto
+                - Driver
+                - Guard
+                type: string
+              eviction:
+                default: Enforce
+                description: What to do about bursting containers when another cannot get its request.
+                enum:
+                - Enforce
+                - Report
+                type: string
+              retroactiveEnforcement:
+                default: Enforce
+                description: What to do about a fractional container that started without its limit.
+                enum:
+                - Enforce
+                - Report
+                type: string
+              watchdog:
+                default: Enforce
+                description: What to do about a container that NVML shows above its limit.
+                enum:
+                - Enforce
+                - Report
+                type: string
             type: object
           status:
             nullable: true
@@ -58,6 +89,7 @@ spec:
               backend:
                 description: What holds containers to their memory limits. Absent when nothing can.
                 enum:
+                - Driver
                 - Guard
                 - null
                 nullable: true
@@ -68,7 +100,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: '`Ready` is true while the agent can hold a new container to its limit.'
+                description: |-
+                  `Ready` is true while the agent can hold a new container to its limit. `RequestsFit` and `MemoryAccounted`
+                  are false while a request may not be met.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -169,6 +203,10 @@ spec:
                     namespace:
                       description: The pod's namespace.
                       type: string
+                    note:
+                      description: Why the grant differs from the annotations, or what a resize has yet to do.
+                      nullable: true
+                      type: string
                     pod:
                       description: The pod's name.
                       type: string
@@ -178,6 +216,10 @@ spec:
                     request:
                       description: The memory booked on each GPU.
                       pattern: ^(0|[1-9][0-9]*[MG]i)$
+                      type: string
+                    unenforced:
+                      description: Set if the container runs without its limit, and says why it is left running.
+                      nullable: true
                       type: string
                   required:
                   - container

@@ -58,6 +58,12 @@ rules:
   - apiGroups: [aliquot.dev]
     resources: [gpunodes/status]
     verbs: [patch]
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [list, watch]
+  - apiGroups: [""]
+    resources: [events]
+    verbs: [create]
 ---
 # Whoever may view a namespace may view its fractions.
 apiVersion: rbac.authorization.k8s.io/v1

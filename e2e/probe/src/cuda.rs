@@ -1,7 +1,11 @@
 //! The calls that the probe makes into libcuda.
 #![allow(unsafe_code)]
 
-use std::{ffi::c_int, fmt};
+use std::{
+    ffi::c_int,
+    fmt,
+    os::fd::{AsRawFd, FromRawFd, OwnedFd},
+};
 
 use anyhow::Context;
 use libloading::Library;
@@ -11,8 +15,21 @@ pub(crate) const MIB: u64 = 1 << 20;
 const OUT_OF_MEMORY: c_int = 2;
 const NOT_FOUND: c_int = 500;
 const MPS_ENABLED: c_int = 133;
+const POSIX_DESCRIPTOR: c_int = 1;
 
 pub(crate) struct Cuda(Library);
+
+#[derive(Clone, Copy)]
+pub(crate) enum Place {
+    FirstGpu = 1,
+    Host = 3,
+}
+
+#[repr(C, align(8))]
+struct Properties([c_int; 8]);
+
+#[repr(C, align(8))]
+pub(crate) struct IpcHandle(pub(crate) [u8; 64]);
 
 #[derive(Debug)]
 pub(crate) struct Error {
@@ -56,6 +73,46 @@ impl Cuda {
     pub(crate) fn alloc(&self, bytes: u64) -> Result<u64, Error> {
         let mut pointer = 0;
         call!(self, cuMemAlloc_v2(&mut pointer => &mut u64, bytes => u64)).map(|()| pointer)
+    }
+
+    pub(crate) fn free(&self, pointer: u64) -> Result<(), Error> {
+        call!(self, cuMemFree_v2(pointer => u64))
+    }
+
+    pub(crate) fn pin_host_memory(&self, bytes: u64) -> Result<(), Error> {
+        call!(self, cuMemAllocHost_v2(&mut 0 => &mut u64, bytes => u64))
+    }
+
+    /// Makes exportable memory through the virtual memory calls, which need no context.
+    pub(crate) fn create(&self, bytes: u64, place: Place) -> Result<u64, Error> {
+        let (mut handle, properties) = (0, Properties([1, POSIX_DESCRIPTOR, place as c_int, 0, 0, 0, 0, 0]));
+        call!(self, cuMemCreate(&mut handle => &mut u64, bytes => u64, &properties => &Properties, 0 => u64))
+            .map(|()| handle)
+    }
+
+    pub(crate) fn release(&self, handle: u64) -> Result<(), Error> {
+        call!(self, cuMemRelease(handle => u64))
+    }
+
+    pub(crate) fn export(&self, handle: u64) -> Result<OwnedFd, Error> {
+        let mut fd = -1;
+        call!(self, cuMemExportToShareableHandle(&mut fd => &mut c_int, handle => u64, POSIX_DESCRIPTOR => c_int, 0 => u64))?;
+        // SAFETY: the descriptor is new, and the caller's to close.
+        Ok(unsafe { OwnedFd::from_raw_fd(fd) })
+    }
+
+    pub(crate) fn import(&self, exported: &OwnedFd) -> Result<u64, Error> {
+        let (mut handle, fd) = (0, exported.as_raw_fd().into());
+        call!(self, cuMemImportFromShareableHandle(&mut handle => &mut u64, fd => i64, POSIX_DESCRIPTOR => c_int)).map(|()| handle)
+    }
+
+    pub(crate) fn ipc_export(&self, pointer: u64) -> Result<IpcHandle, Error> {
+        let mut handle = IpcHandle([0; 64]);
+        call!(self, cuIpcGetMemHandle(&mut handle => &mut IpcHandle, pointer => u64)).map(|()| handle)
+    }
+
+    pub(crate) fn ipc_open(&self, handle: IpcHandle) -> Result<(), Error> {
+        call!(self, cuIpcOpenMemHandle_v2(&mut 0 => &mut u64, handle => IpcHandle, 1 => u32))
     }
 }
 

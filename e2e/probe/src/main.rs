@@ -1,6 +1,8 @@
 //! A tenant for the tests. It uses only the CUDA driver API, so it runs on real and simulated GPUs alike.
 
 mod cuda;
+mod hazards;
+mod shell;
 
 use anyhow::Context;
 use clap::Parser;
@@ -17,13 +19,22 @@ enum Command {
     Fill,
     /// Allocate this much and keep it, or exit with status 1.
     Hold { mib: u64 },
+    /// Take one step for each line of input, and answer each with a line. It starts with no context.
+    Shell,
+    /// Allocate and free without pause, once a line has been printed.
+    #[command(hide = true)]
+    Churn,
 }
 
 fn main() -> anyhow::Result<()> {
     let command = Command::parse();
     let cuda = Cuda::load()?;
-    cuda.use_device(0)?;
+    if !matches!(command, Command::Shell | Command::Churn) {
+        cuda.use_device(0)?;
+    }
     match command {
+        Command::Shell => shell::run(&cuda)?,
+        Command::Churn => hazards::churn(&cuda)?,
         Command::Info => println!("{}", cuda.info()?),
         Command::Fill => println!("held_mib={}", fill(|| cuda.alloc(FILL_STEP * MIB))?),
         Command::Hold { mib } => {

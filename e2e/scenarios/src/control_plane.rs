@@ -101,12 +101,7 @@ fn uninstalling_removes_the_node_condition_and_leaves_running_pods_capped() -> O
     let cluster = whole_cluster();
     let pod = cluster.pod("outlives-chart").limit("1Gi").start()?;
     cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
-    cluster.node_condition(None)?;
-    until("the daemons are gone", || {
-        let left = cluster.kubectl("get pods,daemonsets,gpunodes --namespace=aliquot --output=name")?;
-        ensure!(left.is_empty(), "{left}");
-        Ok(())
-    })?;
+    cluster.wait_until_uninstalled()?;
     assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
 
     cluster.install(&[])?;

@@ -178,3 +178,22 @@ fn the_example_pods_run_with_their_image_swapped() -> Outcome {
     }
     Ok(())
 }
+
+#[test]
+fn a_pods_own_variables_lose_to_ours_or_keep_it_from_starting() -> Outcome {
+    let cluster = cluster();
+    let with_env = |name, variables: &[(&str, &str)]| {
+        let env = variables.iter().map(|(name, value)| json!({ "name": name, "value": value })).collect();
+        cluster.pod(name).limit("1Gi").container("env", env)
+    };
+    let pod =
+        with_env("own-limit", &[("NVIDIA_GPU_MEMORY_LIMIT", "99999"), ("CUDA_MPS_PIPE_DIRECTORY", "/mine")])
+            .start()?;
+    assert_eq!(pod.shell("echo $NVIDIA_GPU_MEMORY_LIMIT$CUDA_MPS_PIPE_DIRECTORY")?, "");
+    let refusal = with_env("own-devices", &[("NVIDIA_VISIBLE_DEVICES", "all")]).create()?.refusal()?;
+    assert!(
+        refusal.contains("NVIDIA_VISIBLE_DEVICES") && refusal.ends_with("remove it from the container's env"),
+        "{refusal}"
+    );
+    Ok(())
+}

@@ -1,12 +1,14 @@
 //! The guard in other people's images.
 
-use std::process::Command;
+use std::{path::Path, process::Command};
 
+use aliquot_image::Image;
 use serde_json::json;
 use testbed::{Packages, Run, Source, figure, workspace};
 
-use crate::shared::{Outcome, cluster};
+use crate::shared::{Admin, Outcome, cluster, whole_cluster};
 
+/// With no other export, `dlsym`, `cuGetProcAddress` and every CUDA call are the system's own.
 #[test]
 fn the_guard_exports_only_ioctl_and_needs_nothing_newer_than_glibc_2_17() -> Outcome {
     let readelf = |option| {
@@ -80,5 +82,92 @@ fn root_in_the_container_cannot_rewrite_its_limit() -> Outcome {
             pod.shell(&format!("echo >{file}")).unwrap_err().to_string().contains("Read-only file system")
         );
     }
+    Ok(())
+}
+
+#[test]
+fn a_musl_program_and_a_static_one_run_as_without_us() -> Outcome {
+    let musl = Packages::in_workspace()
+        .unpacked(Source::Debian("bookworm", &["musl", "musl-dev"]))?
+        .join("usr/lib/x86_64-linux-musl");
+    let mut compile = Command::new("cc");
+    compile.args([
+        "-nostdlib",
+        "-Wl,--dynamic-linker=/musl/libc.so",
+        "-o",
+        "hello",
+        "crt1.o",
+        "libc.so",
+        "-xc",
+        "-",
+    ]);
+    compile
+        .current_dir(&musl)
+        .feed(r#"int puts(const char *); int main(void) { return puts("musl") < 0; }"#)?;
+    let cluster = cluster();
+    let pod = cluster.pod("musl").limit("1Gi").mount(musl, "/musl").start()?;
+    assert_eq!(pod.shell("/musl/hello 2>&1; busybox echo static 2>&1")?, "musl\nstatic");
+    Ok(())
+}
+
+#[test]
+fn a_program_finds_its_process_as_it_would_without_us() -> Outcome {
+    let cluster = cluster();
+    let state = |plan: testbed::PodPlan<'_>| plan.start()?.probe(&["context", "alloc 64"])?.ask("state");
+    let guarded = state(cluster.pod("guarded-state").limit("1Gi"))?;
+    assert!(guarded.contains("SigCgt") && !guarded.contains("Some(false)"), "{guarded}");
+    assert_eq!(guarded, state(cluster.pod("plain-state"))?);
+    Ok(())
+}
+
+#[test]
+fn an_images_own_preloaded_libraries_still_load_and_it_needs_no_driver() -> Outcome {
+    const IMAGE: &str = "aliquot.local/own-preload:dev";
+    let cluster = cluster();
+    let (mut image, archive) = (Image::new(IMAGE), workspace().join("target/clusters/test/own-preload.tar"));
+    let probe = workspace().join("target/release/probe");
+    for (source, name) in
+        [(&*probe, "probe"), (Path::new("/bin/cat"), "cat"), (&cluster.assets().path("bin/busybox"), "sleep")]
+    {
+        image.copy(source, &format!("usr/bin/{name}"))?;
+    }
+    image.add_glibc(&probe)?;
+    image.text("etc/preload-list", "libm.so.6");
+    image.link("etc/ld.so.preload", "/etc/preload-list");
+    image.env("PATH=/usr/bin");
+    image.env("LD_PRELOAD=librt.so.1");
+    image.write(&archive)?;
+    cluster.node_command(1, "ctr").args(["--namespace=k8s.io", "images", "import"]).arg(archive).read()?;
+
+    let own = |name| cluster.pod(name).limit("1Gi").container("image", IMAGE.into());
+    let without_driver =
+        own("own-preload-no-gpu").bound().spec("schedulerName", "default-scheduler".into()).start()?;
+    let maps = without_driver.exec().args(["cat", "/proc/self/maps"]).read()?;
+    assert!(
+        ["libm.so.6", "librt.so.1", "libaliquot_guard.so"].iter().all(|library| maps.contains(library)),
+        "{maps}"
+    );
+    assert!(
+        without_driver
+            .exec()
+            .args(["probe", "info"])
+            .read()
+            .unwrap_err()
+            .to_string()
+            .contains("no GPU driver")
+    );
+    assert_eq!(own("own-preload").start()?.exec().args(["probe", "fill"]).read()?, "held_mib=448");
+    Ok(())
+}
+
+#[test]
+fn without_the_guard_on_the_node_creation_is_refused_and_running_containers_keep_theirs() -> Outcome {
+    let cluster = whole_cluster();
+    let running = cluster.pod("has-guard").limit("1Gi").start()?;
+    cluster.on_node("rm /var/lib/aliquot/libaliquot_guard.so")?;
+    let refusal = cluster.pod("lacks-guard").limit("1Gi").create()?.refusal();
+    assert_eq!(figure::<u64>(&running.shell("probe fill")?, "held_mib")?, 448);
+    cluster.replace_daemon("aliquot-agent")?;
+    assert!(refusal?.contains("the guard is missing; restart the agent"));
     Ok(())
 }

@@ -1,9 +1,15 @@
 //! Aliquot as a user meets it: the shipped image and chart, on a real cluster with simulated GPUs.
 #![cfg(test)]
 
+mod audit;
+mod back_ends;
+mod bursting;
 mod control_plane;
 mod fractions;
 mod loading;
+mod memory;
 mod mps;
+mod resizing;
 mod restarts;
 mod shared;
+mod watchdog;

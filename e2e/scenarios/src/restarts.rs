@@ -1,7 +1,8 @@
 //! Limits through restarts of everything around them.
 
 use anyhow::ensure;
-use testbed::{figure, until};
+use serde_json::json;
+use testbed::{PROBE_IMAGE, figure, until};
 
 use crate::shared::{Admin, Outcome, whole_cluster};
 
@@ -45,6 +46,36 @@ fn a_new_agent_keeps_the_grants_and_disturbs_no_container() -> Outcome {
     cluster.replace_daemon("aliquot-agent")?;
     assert_eq!(cluster.get("gpunode/node1")?["status"]["grants"], grants);
     assert_eq!(figure::<u64>(&pod.shell("probe info")?, "free_mib")?, 2048 - 512 - 2 * 518);
-    assert_eq!(pod.object()?["status"]["containerStatuses"][0]["restartCount"], 0);
+    assert_eq!(pod.restarts()?, 0);
     Ok(())
+}
+
+#[test]
+fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
+    let cluster = whole_cluster();
+    let connections = || {
+        cluster.on_node("cat /var/log/pods/aliquot_aliquot-agent*/agent/*.log | grep -c 'connected to NRI'")
+    };
+    // The kubelet restarts this container every few seconds, with or without an API server.
+    let container = json!([{ "name": "main", "image": PROBE_IMAGE, "command": ["probe", "info"] }]);
+    let pod = cluster.pod("restless").limit("1Gi").spec("containers", container).create()?;
+    pod.log_with("total_mib=1024")?;
+    let before = connections()?;
+
+    cluster.ask_driver(&json!({ "Change": { "faults": ["NvmlStalls"] } }))?;
+    cluster.signal("api-server", "STOP")?;
+    let mut seen = std::collections::BTreeSet::new();
+    let restarted = until("it has run three more times", || {
+        let lines = cluster.on_node("cat /var/log/pods/default_restless_*/main/*.log")?;
+        seen.extend(lines.lines().map(String::from));
+        ensure!(seen.len() >= 5, "it has not");
+        Ok(())
+    });
+    cluster.signal("api-server", "CONT")?;
+    cluster.ask_driver(&json!({ "Change": { "faults": [] } }))?;
+    restarted?;
+
+    assert!(seen.iter().all(|line| line.contains("total_mib=1024")), "{seen:?}");
+    assert_eq!(connections()?, before, "containerd drops a plugin that answers late");
+    cluster.wait_until_ready()
 }

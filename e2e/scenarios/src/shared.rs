@@ -5,7 +5,7 @@ use std::{
     sync::{LazyLock, PoisonError, RwLock},
 };
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde_json::Value;
 use testbed::{Assets, Cluster, Plan, Run, until};
 
@@ -37,6 +37,13 @@ pub(crate) trait Admin {
     fn daemon_pod(&self, name: &str) -> anyhow::Result<Value>;
     /// Deletes that pod, and waits for its successor.
     fn replace_daemon(&self, name: &str) -> Outcome;
+    fn agent_pid(&self) -> anyhow::Result<String>;
+    /// Waits until a condition of the `GpuNode` has this reason, and returns its message.
+    fn gpu_node_condition(&self, reason: &str) -> anyhow::Result<String>;
+    /// Sets or removes one of the node's `aliquot.dev` labels, and waits until the agent goes by it.
+    fn set_on_node(&self, setting: &str, value: Option<&str>) -> Outcome;
+    fn wait_for_setting(&self, setting: &str, value: &str) -> Outcome;
+    fn wait_until_uninstalled(&self) -> Outcome;
 }
 
 impl Admin for Cluster {
@@ -70,6 +77,49 @@ impl Admin for Cluster {
                 pods[0]["status"]
             );
             Ok(pods[0].take())
+        })
+    }
+
+    fn agent_pid(&self) -> anyhow::Result<String> {
+        let id = self.daemon_pod("aliquot-agent")?["status"]["containerStatuses"][0]["containerID"].take();
+        self.on_node(&format!(
+            "head -n 1 /sys/fs/cgroup/k8s.io/{}/cgroup.procs",
+            id.as_str().unwrap().trim_start_matches("containerd://")
+        ))
+    }
+
+    fn gpu_node_condition(&self, reason: &str) -> anyhow::Result<String> {
+        until(&format!("the GpuNode says {reason}"), || {
+            let conditions = self.get("gpunode/node1")?["status"]["conditions"].take();
+            let found =
+                conditions.as_array().into_iter().flatten().find(|condition| condition["reason"] == reason);
+            Ok(found
+                .and_then(|condition| condition["message"].as_str())
+                .with_context(|| format!("it says {conditions}"))?
+                .into())
+        })
+    }
+
+    fn set_on_node(&self, setting: &str, value: Option<&str>) -> Outcome {
+        let change = value.map_or("-".into(), |value| format!("={value}"));
+        self.kubectl(&format!("label node node1 --overwrite aliquot.dev/{setting}{change}"))?;
+        self.wait_for_setting(setting, value.unwrap_or(if setting == "backend" { "Auto" } else { "Enforce" }))
+    }
+
+    fn wait_for_setting(&self, setting: &str, value: &str) -> Outcome {
+        until(&format!("the agent's {setting} is {value}"), || {
+            let record: Value = serde_json::from_str(&self.on_node("cat /var/lib/aliquot/node.json")?)?;
+            ensure!(record["settings"][setting] == value, "it has {}", record["settings"]);
+            Ok(())
+        })
+    }
+
+    fn wait_until_uninstalled(&self) -> Outcome {
+        self.node_condition(None)?;
+        until("the daemons are gone", || {
+            let left = self.kubectl("get pods,daemonsets,gpunodes --namespace=aliquot --output=name")?;
+            ensure!(left.is_empty(), "{left}");
+            Ok(())
         })
     }
 

@@ -1,12 +1,12 @@
 //! The part of NVML that the agent calls. A device handle is its index among the visible GPUs.
 
 use std::{
-    ffi::{c_char, c_int, c_uint},
+    ffi::{CStr, c_char, c_int, c_uint},
     sync::{Mutex, PoisonError},
 };
 
 use crate::{
-    protocol::Request,
+    protocol::{Fault, Machine, Request},
     rm::{Client, Device, HEAP_FREE, HEAP_SIZE, TOTAL_RAM},
 };
 
@@ -19,14 +19,18 @@ const GPU_IS_LOST: c_int = 15;
 static CLIENT: Mutex<Option<Client>> = Mutex::new(None);
 
 fn with_client(work: impl FnOnce(&Client) -> Result<(), c_int>) -> c_int {
-    CLIENT
-        .lock()
-        .unwrap_or_else(PoisonError::into_inner)
-        .as_ref()
-        .ok_or(UNINITIALIZED)
-        .and_then(work)
-        .err()
-        .unwrap_or(0)
+    let mut client = CLIENT.lock().unwrap_or_else(PoisonError::into_inner);
+    let Some(client) = client.as_mut() else { return UNINITIALIZED };
+    loop {
+        match Request::Describe.send::<Machine>() {
+            Ok(machine) if machine.has(Fault::NvmlStalls) => {
+                std::thread::sleep(std::time::Duration::from_millis(20));
+            }
+            Ok(machine) => break client.machine = machine,
+            Err(_) => return GPU_IS_LOST,
+        }
+    }
+    work(client).err().unwrap_or(0)
 }
 
 fn on_device(index: usize, work: impl FnOnce(&Client, Device) -> Result<(), c_int>) -> c_int {
@@ -134,5 +138,54 @@ unsafe extern "C" fn nvmlDeviceGetComputeRunningProcesses_v3(
             unsafe { list.add(position).write(ProcessInfo { pid, bytes, instances: [c_uint::MAX; 2] }) };
         }
         Ok(())
+    })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
+    index: usize,
+    count: &mut c_uint,
+    _list: *mut ProcessInfo,
+) -> c_int {
+    *count = 0;
+    on_device(index, |_, _| Ok(()))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMigMode(index: usize, current: &mut c_uint, pending: &mut c_uint) -> c_int {
+    on_device(index, |client, _| {
+        [*current, *pending] = [client.machine.has(Fault::MigMode).into(); 2];
+        Ok(())
+    })
+}
+
+/// What Set takes. Get's structure has the use after it.
+#[repr(C)]
+struct Limits {
+    cgroup: *const c_char,
+    soft: u64,
+    hard: u64,
+}
+
+#[repr(C)]
+struct LimitsAndUse(Limits, u64);
+
+/// An older driver's library lacks these two calls. This one has them, and says that they are not supported.
+fn limits(device: Device, limits: &Limits, set: bool) -> Result<(u64, u64, u64), c_int> {
+    // SAFETY: by NVML's contract this is a C string.
+    let cgroup = unsafe { CStr::from_ptr(limits.cgroup) }.to_string_lossy().into();
+    let request = Request::Limits { gpu: device.gpu, cgroup, set: set.then_some((limits.soft, limits.hard)) };
+    request.send().unwrap_or(Err(GPU_IS_LOST))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceSetMemoryLimits_v1(index: usize, wanted: &Limits) -> c_int {
+    on_device(index, |_, device| limits(device, wanted, true).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlDeviceGetMemoryLimits_v1(index: usize, answer: &mut LimitsAndUse) -> c_int {
+    on_device(index, |_, device| {
+        limits(device, &answer.0, false).map(|found| (answer.0.soft, answer.0.hard, answer.1) = found)
     })
 }

@@ -26,6 +26,12 @@ pub enum Request {
     Describe,
     /// Answered with a list of (PID, bytes).
     Processes { gpu: u32 },
+    /// Sets a cgroup's (soft, hard) limit if `set` is given. Answered with its (soft, hard, used), or NVML's error.
+    Limits { gpu: u32, cgroup: String, set: Option<(u64, u64)> },
+    /// Answered with the soft limits of all cgroups together, those that no longer exist included.
+    Reserved,
+    /// Replaces these fields of the [`Machine`]. Answered with `()`.
+    Change(serde_json::Map<String, serde_json::Value>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -33,9 +39,32 @@ pub struct Machine {
     pub driver_version: String,
     pub gpu_mebibytes: u64,
     pub uuids: Vec<String>,
+    #[serde(default)]
+    pub faults: Vec<Fault>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Fault {
+    /// NVML's calls wait until this is lifted.
+    NvmlStalls,
+    MigMode,
+    /// The libraries make the system call themselves, so the guard sees nothing.
+    BypassesLibc,
+    /// Cgroup limits read back as set, and hold nothing.
+    IgnoresLimits,
+    /// Setting a cgroup limit succeeds, and changes nothing.
+    DropsLimits,
 }
 
 impl Machine {
+    pub fn has(&self, fault: Fault) -> bool {
+        self.faults.contains(&fault)
+    }
+
+    pub fn has_cgroup_limits(&self) -> bool {
+        self.driver_version.split('.').next().and_then(|branch| branch.parse::<u32>().ok()) >= Some(615)
+    }
+
     /// The GPUs whose device files this container was given.
     pub fn visible_gpus(&self) -> Vec<u32> {
         (0..).take(self.uuids.len()).filter(|gpu| Path::new(&format!("/dev/nvidia{gpu}")).exists()).collect()

@@ -8,7 +8,7 @@ use std::{
 };
 
 use crate::{
-    protocol::{CONTROL_DEVICE, MIB, Machine, Request},
+    protocol::{CONTROL_DEVICE, Fault, MIB, Machine, Request},
     seccomp,
 };
 
@@ -177,8 +177,15 @@ impl Client {
 
     fn call(&self, number: u8, argument: &mut [u32], status_word: usize) -> Result<(), Status> {
         let request = 0xC000_4600 | (size_of_val(argument) as u64) << 16 | u64::from(number);
+        let (fd, pointer) = (self.control.as_raw_fd(), argument.as_mut_ptr());
         // SAFETY: the request states the argument's size, and the pointers in it are to live buffers.
-        let result = unsafe { libc::ioctl(self.control.as_raw_fd(), request, argument.as_mut_ptr()) };
+        let result = unsafe {
+            if self.machine.has(Fault::BypassesLibc) {
+                libc::syscall(libc::SYS_ioctl, fd, request, pointer)
+            } else {
+                libc::ioctl(fd, request, pointer).into()
+            }
+        };
         match (result, argument[status_word]) {
             (0, 0) => Ok(()),
             (0, status) => Err(status),

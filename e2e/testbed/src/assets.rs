@@ -20,6 +20,8 @@ use crate::{
 pub const PROBE_IMAGE: &str = "aliquot.local/probe:dev";
 /// Empty but for links into /usr, for pods that mount the machine's own programs there.
 pub const HOST_IMAGE: &str = "aliquot.local/host:dev";
+/// In the probe's image. It makes the `ioctl` system call itself, so a program that preloads it goes round the guard.
+pub(crate) const UNGUARDING_LIBRARY: &str = "/usr/lib/unguarded.so";
 pub(crate) const PAUSE_IMAGE: &str = "aliquot.local/pause:dev";
 
 #[derive(Clone)]
@@ -160,6 +162,7 @@ impl Assets {
         }
         probe.copy(&busybox, "usr/bin/busybox")?;
         probe.copy(probe_program, "usr/bin/probe")?;
+        probe.copy(&self.path("lib/libioctl_recorder.so"), &UNGUARDING_LIBRARY[1..])?;
         probe.add_glibc(probe_program)?;
         probe.command(&["sh"]);
         for (mut image, file) in [(probe, "images/probe.tar"), (Image::new(HOST_IMAGE), "images/host.tar")] {

@@ -9,6 +9,7 @@ pub mod host;
 mod packages;
 mod pod;
 mod process;
+mod session;
 
 pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, build_product, cargo, workspace};
 pub use cluster::{Cluster, Plan};
@@ -16,3 +17,4 @@ pub use gpus::Gpus;
 pub use packages::{Packages, Source};
 pub use pod::{Pod, PodPlan, annotation_key, figure};
 pub use process::{Run, until};
+pub use session::Session;

@@ -32,6 +32,17 @@ pub fn figure<T: FromStr>(output: &str, name: &str) -> anyhow::Result<T> {
 }
 
 impl Cluster {
+    /// The messages of the Events that match a field selector.
+    pub fn events(&self, selector: &str) -> anyhow::Result<Vec<String>> {
+        let events = self.get(&format!("events --field-selector={selector}"))?;
+        Ok(events["items"]
+            .as_array()
+            .into_iter()
+            .flatten()
+            .filter_map(|event| Some(event["message"].as_str()?.into()))
+            .collect())
+    }
+
     /// A pod for KAI that runs the probe's image and does nothing yet.
     pub fn pod(&self, name: &str) -> PodPlan<'_> {
         let manifest = json!({
@@ -185,6 +196,35 @@ impl Pod<'_> {
 
     pub fn shell(&self, script: &str) -> anyhow::Result<String> {
         self.exec().args(["sh", "-c", script]).read()
+    }
+
+    /// Edits annotations of the container, given as suffixes and values.
+    pub fn edit(&self, changes: &[(&str, &str)]) -> anyhow::Result<()> {
+        let changes: Vec<_> =
+            changes.iter().map(|(suffix, value)| format!("{}={value}", annotation_key(suffix))).collect();
+        self.cluster
+            .kubectl(&format!("annotate pod {} --overwrite {}", self.name, changes.join(" ")))
+            .map(drop)
+    }
+
+    /// The messages of this pod's Events that have this reason.
+    pub fn events(&self, reason: &str) -> anyhow::Result<Vec<String>> {
+        let uid = self.object()?["metadata"]["uid"].take();
+        self.cluster
+            .events(&format!("reason={reason},involvedObject.uid={}", uid.as_str().unwrap_or_default()))
+    }
+
+    /// Waits for such an Event, and returns its message.
+    pub fn event(&self, reason: &str) -> anyhow::Result<String> {
+        until(&format!("{} has an Event {reason}", self.name), || {
+            self.events(reason)?.pop().context("it has none")
+        })
+    }
+
+    pub fn restarts(&self) -> anyhow::Result<u64> {
+        self.object()?["status"]["containerStatuses"][0]["restartCount"]
+            .as_u64()
+            .context("the pod has no container")
     }
 
     /// The value of the devices annotation.

@@ -10,7 +10,7 @@ use std::{
 use anyhow::{Context, ensure};
 
 /// Generous, because it only decides how long a failure takes.
-const PATIENCE: Duration = Duration::from_secs(90);
+pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
 const POLL: Duration = Duration::from_millis(150);
 
 pub trait Run {

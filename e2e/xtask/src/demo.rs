@@ -31,8 +31,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
 
     println!("\nsteady carries on, with the rest of its 4Gi still to take.");
     ensure!(figure::<u64>(&run_in(&steady, "probe fill")?, "held_mib")? > 0, "steady could not allocate");
-    let restarts = steady.object()?["status"]["containerStatuses"][0]["restartCount"].take();
-    ensure!(restarts == 0, "steady was restarted");
+    ensure!(steady.restarts()? == 0, "steady was restarted");
 
     for pod in [&steady, &greedy] {
         pod.fraction("Enforced")?;

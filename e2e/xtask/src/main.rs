@@ -41,6 +41,9 @@ enum ClusterTask {
     Up {
         #[arg(long, default_value_t = 1, value_parser = clap::value_parser!(u32).range(1..=8))]
         nodes: u32,
+        /// The branch of the simulated driver. From 615 on it has cgroup memory limits.
+        #[arg(long, default_value_t = 580)]
+        driver: u32,
     },
     /// Run a command with kubectl and helm pointing at it.
     Exec {
@@ -82,12 +85,12 @@ fn cluster(task: ClusterTask) -> anyhow::Result<ExitCode> {
     let plan = Plan::named("dev");
     let running = Cluster::find(Assets::in_workspace(), &plan.folder);
     match task {
-        ClusterTask::Up { nodes } => {
+        ClusterTask::Up { nodes, driver } => {
             anyhow::ensure!(
                 running.is_none(),
                 "the cluster is already up; run `cargo xtask cluster down` first"
             );
-            start(build()?, &Plan { nodes, gpus: Gpus::SIMULATED, ..plan })?.keep()?;
+            start(build()?, &Plan { nodes, gpus: Gpus::Simulated { branch: driver }, ..plan })?.keep()?;
             println!("The cluster is Ready. Try: cargo xtask cluster exec -- kubectl get gpunodes");
         }
         ClusterTask::Exec { node, command } => {

@@ -53,26 +53,30 @@ fn kernel(fd: c_int, request: u32, argument: *mut u8) -> Reply {
 }
 
 fn guarded(driver: Driver<'_>) -> Reply {
-    let mut first_claim = None;
-    let mut attempts_left = CLAIM_ATTEMPTS;
-    loop {
-        // Looking for the agent's refusal before the attempt gives the call one more try after it.
-        let step = State::with_process(|process| {
-            (
-                first_claim.is_some_and(|claim| process.ledger.limits().has_declined(claim)),
-                process.handle(driver),
-            )
-        });
-        match step {
-            Some((false, Outcome::Claimed(_, claim))) if attempts_left > 0 => {
-                first_claim.get_or_insert(claim);
-            }
-            Some((_, Outcome::Done(reply) | Outcome::Claimed(reply, _))) => return reply,
-            None => return without_ledger(driver),
+    match State::with_process(|process| process.handle(driver)) {
+        Some(Outcome::Done(reply)) => reply,
+        Some(Outcome::Claimed(reply, claim)) => {
+            let reply = wait_for_room(driver, claim).unwrap_or(reply);
+            State::with_process(|process| process.ledger.withdraw_claim());
+            reply
         }
-        attempts_left = attempts_left.saturating_sub(1);
-        pause(CLAIM_INTERVAL);
+        None => without_ledger(driver),
     }
+}
+
+/// Tries the call again while the agent evicts. The process's other threads may use the driver meanwhile.
+fn wait_for_room(driver: Driver<'_>, claim: u64) -> Option<Reply> {
+    for _ in 0..CLAIM_ATTEMPTS {
+        pause(CLAIM_INTERVAL);
+        // Looking for the agent's refusal before the attempt gives the call one more try after it.
+        match State::with_process(|process| {
+            (process.ledger.limits().has_declined(claim), process.handle(driver))
+        })? {
+            (false, Outcome::Claimed(..)) => {}
+            (_, Outcome::Done(reply) | Outcome::Claimed(reply, _)) => return Some(reply),
+        }
+    }
+    None
 }
 
 /// With no budget to charge, a process gets no video memory.

@@ -45,6 +45,11 @@ impl Ledger {
         board.refusals.fetch_add(1, SeqCst);
     }
 
+    /// Keeps the agent from acting on a claim that is over. Another process that still waits posts its own again.
+    pub fn withdraw_claim(&self) {
+        self.books.board.claimed_bytes.store(0, SeqCst);
+    }
+
     /// Asks the agent to take room back from bursting neighbours. Returns the claim's number.
     pub fn post_claim(&self, bytes: u64) -> u64 {
         let board = &self.books.board;

@@ -4,29 +4,77 @@ use std::path::Path;
 
 use aliquot_crds::{ComputeMode, Fraction};
 use aliquot_ledger::{CONTAINER_FOLDER, LEDGER_FILE};
-use aliquot_nri::{Adjustment, Container};
+use aliquot_nri::{Adjustment, Container, Hook};
 use anyhow::{bail, ensure};
 
-use super::store::ContainerFiles;
+use super::{proof::Enforcement, store::ContainerFiles};
 
 const PRELOAD: &str = "/etc/ld.so.preload";
 /// libcuda's default, so that a process with an empty environment finds MPS too.
 const MPS_FOLDER: &str = "/tmp/nvidia-mps";
+const HOOK_SECONDS: i64 = 30;
 
 pub(super) fn plan(
     container: &Container,
     fraction: &Fraction,
+    enforcement: Enforcement,
     files: &ContainerFiles,
     mps_folder: &Path,
 ) -> anyhow::Result<Adjustment> {
-    let sm_sharing = fraction.mode == ComputeMode::SmSharing;
+    if let Some(mount) =
+        container.mounts.iter().find(|mount| Path::new(&mount.destination).starts_with(CONTAINER_FOLDER))
+    {
+        bail!(
+            "the volume at {} would hide the container's limit; mount it outside {CONTAINER_FOLDER}",
+            mount.destination
+        );
+    }
     let mut adjustment = Adjustment::default();
+    set_variables(&mut adjustment, container, fraction, enforcement)?;
 
+    let mut bind = |source: &Path, destination: &str, writable| {
+        adjustment.bind(source.display().to_string(), destination.into(), writable);
+    };
+    let mut args = files.hook_command.clone();
+    bind(&files.shared, CONTAINER_FOLDER, false);
+    if enforcement.guard {
+        bind(&files.shared.join(LEDGER_FILE), &format!("{CONTAINER_FOLDER}/{LEDGER_FILE}"), true);
+        bind(&files.preload, PRELOAD, false);
+        args.push(format!("--preload={}", files.preload.display()));
+        let pods_own = container.mounts.iter().find(|mount| mount.destination == PRELOAD);
+        args.extend(pods_own.map(|mount| format!("--pods-preload={}", mount.source)));
+    }
+    if enforcement.driver {
+        args.push(format!("--agent={}", files.agent_socket.display()));
+    }
+    if fraction.mode == ComputeMode::SmSharing {
+        // A client only connects to a socket there. Read-only, it cannot remove it from under its neighbours.
+        bind(mps_folder, MPS_FOLDER, false);
+    }
+    let path = args.first().cloned().unwrap_or_default();
+    adjustment.before_start(Hook { path, args, env: vec![], timeout: Some(HOOK_SECONDS) });
+    Ok(adjustment)
+}
+
+/// Variables say nothing here: NVIDIA's CDI specs add some of the same names.
+pub(super) fn was_applied(container: &Container, files: &ContainerFiles) -> bool {
+    container
+        .mounts
+        .iter()
+        .any(|mount| mount.destination == CONTAINER_FOLDER && Path::new(&mount.source) == files.shared)
+}
+
+fn set_variables(
+    adjustment: &mut Adjustment,
+    container: &Container,
+    fraction: &Fraction,
+    enforcement: Enforcement,
+) -> anyhow::Result<()> {
     let mut variables = vec![
-        ("CUDA_MPS_PIPE_DIRECTORY", sm_sharing.then(|| MPS_FOLDER.to_owned())),
-        // NVIDIA's toolkit would pass these to the driver, and fail the container on one before r615.
-        ("NVIDIA_GPU_MEMORY_REQUEST", None),
-        ("NVIDIA_GPU_MEMORY_LIMIT", None),
+        ("CUDA_MPS_PIPE_DIRECTORY", (fraction.mode == ComputeMode::SmSharing).then(|| MPS_FOLDER.to_owned())),
+        // NVIDIA's toolkit passes these two to the driver, and fails the container if that has no limits.
+        ("NVIDIA_GPU_MEMORY_REQUEST", enforcement.driver.then(|| fraction.request.0.to_string())),
+        ("NVIDIA_GPU_MEMORY_LIMIT", enforcement.driver.then(|| fraction.limit.0.to_string())),
     ];
     if !fraction.gpus.is_empty() {
         let names: Vec<_> = fraction.gpus.iter().map(ToString::to_string).collect();
@@ -48,26 +96,7 @@ pub(super) fn plan(
             None => {}
         }
     }
-
-    if let Some(mount) =
-        container.mounts.iter().find(|mount| Path::new(&mount.destination).starts_with(CONTAINER_FOLDER))
-    {
-        bail!(
-            "the volume at {} would hide the container's limit; mount it outside {CONTAINER_FOLDER}",
-            mount.destination
-        );
-    }
-    let mut bind = |source: &Path, destination: &str, writable| {
-        adjustment.bind(source.display().to_string(), destination.into(), writable);
-    };
-    bind(&files.shared, CONTAINER_FOLDER, false);
-    bind(&files.shared.join(LEDGER_FILE), &format!("{CONTAINER_FOLDER}/{LEDGER_FILE}"), true);
-    bind(&files.preload, PRELOAD, false);
-    if sm_sharing {
-        // A client only connects to a socket there. Read-only, it cannot remove it from under its neighbours.
-        bind(mps_folder, MPS_FOLDER, false);
-    }
-    Ok(adjustment)
+    Ok(())
 }
 
 #[cfg(test)]
@@ -81,10 +110,16 @@ mod tests {
 
     fn adjust(mode: ComputeMode, gpus: &[&str], container: &Container) -> anyhow::Result<Adjustment> {
         let gpus = gpus.iter().map(|gpu| gpu.parse().unwrap()).collect();
-        let files = ContainerFiles { shared: "/node/shared".into(), preload: "/node/preload".into() };
+        let files = ContainerFiles {
+            shared: "/node/shared".into(),
+            preload: "/node/preload".into(),
+            hook_command: vec![],
+            agent_socket: "/node/socket".into(),
+        };
         plan(
             container,
             &Fraction { request: Mebibytes(1), limit: Mebibytes(1), mode, gpus },
+            Enforcement { driver: false, guard: true },
             &files,
             Path::new("/node/mps"),
         )

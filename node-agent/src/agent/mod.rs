@@ -1,19 +1,37 @@
-//! The agent: an NRI plugin that answers from memory, and the tasks that keep that memory true.
+//! The agent: an NRI plugin that answers from memory, and the tasks that keep that memory true and act on it.
 
 mod adjustment;
-mod gpus;
+mod audit;
+mod driver_limits;
+mod events;
+mod eviction;
+mod files;
 mod grant;
 mod node;
+mod notices;
+mod nvml;
+mod patrol;
 mod plugin;
+mod pods;
+mod processes;
+mod proof;
+mod resize;
 mod status;
 mod store;
+mod watchdog;
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc};
 
+use aliquot_crds::annotations::DEFAULT_PREFIX;
 use anyhow::Context;
 use tokio::signal::unix::{SignalKind, signal};
 
-use self::{node::Shared, store::Store};
+use self::{
+    events::Events,
+    node::{Node, Shared},
+    nvml::NvmlThread,
+    store::Store,
+};
 use crate::{backoff::Backoff, readiness};
 
 #[derive(clap::Args)]
@@ -24,34 +42,62 @@ pub(crate) struct Options {
     /// Where grants are kept. The path must be the same on the node.
     #[arg(long)]
     state_folder: PathBuf,
+    /// Where MPS keeps its sockets. The path must be the same on the node.
+    #[arg(long)]
+    mps_folder: PathBuf,
+    /// Where the node's /sys/fs/cgroup is mounted.
+    #[arg(long, default_value = "/sys/fs/cgroup")]
+    cgroup_folder: PathBuf,
     /// The guard library to give to containers.
     #[arg(long, default_value = "/usr/lib/aliquot/libaliquot_guard.so")]
     guard: PathBuf,
     /// The container runtime's NRI socket.
     #[arg(long, default_value = "/var/run/nri/nri.sock")]
     nri_socket: PathBuf,
+    /// What precedes the container's name in an annotation key.
+    #[arg(long, default_value = DEFAULT_PREFIX)]
+    annotation_prefix: String,
+    /// Start containers whose annotations are invalid.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    fail_open: bool,
     /// The port that answers /readyz.
     #[arg(long, default_value_t = 8093)]
     readiness_port: u16,
     #[command(flatten)]
-    plugin: plugin::Settings,
-    #[command(flatten)]
     backoff: Backoff,
 }
 
+/// What each task is given.
+struct Agent {
+    options: Options,
+    node: Shared,
+    nvml: NvmlThread,
+}
+
 pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
-    let node = Shared::new(Store::open(&options.state_folder, &options.guard)?)?;
     let client = kube::Client::try_default().await.context("cannot find the Kubernetes API server")?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let probed = node.clone();
+    let (events, outbox) = Events::new(&options.node_name);
+    let node = Shared::new(Node::load(Store::open(&options.state_folder, &options.guard)?, events)?);
+    let agent = Arc::new(Agent { options, node, nvml: NvmlThread::start()? });
+
+    let probed = agent.clone();
     let check = move || {
-        Some(probed.lock().readiness()).filter(|v| !v.reason.is_good()).map_or(Ok(()), |v| Err(v.message))
+        let verdict = probed.node.lock().readiness();
+        if verdict.reason.is_good() { Ok(()) } else { Err(verdict.message) }
     };
+    let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        result = plugin::run(&options.nri_socket, options.plugin, options.backoff, node.clone()) => result,
-        result = gpus::run(node.clone()) => result,
-        result = status::run(client, &options.node_name, node.clone()) => result,
-        result = readiness::serve(options.readiness_port, check) => result,
+        result = plugin::run(&agent) => result,
+        result = driver_limits::answer_hooks(&agent) => result,
+        result = pods::run(&agent, client.clone()) => result,
+        result = status::run(&agent, client.clone()) => result,
+        result = events::send(outbox, client) => result,
+        result = readiness::serve(agent.options.readiness_port, check) => result,
+        never = nvml::keep_inventory(&agent) => match never {},
+        never = proof::run(&agent) => match never {},
+        never = resize::run(&agent) => match never {},
+        never = audit::run(&agent) => match never {},
+        never = patrol::run(&agent) => match never {},
         _ = terminate.recv() => Ok(()),
     }
 }

@@ -1,81 +1,186 @@
 //! What the agent knows of its node. All tasks share it, and none waits while holding it.
 
 use std::{
-    collections::BTreeMap,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    collections::{BTreeMap, BTreeSet},
+    sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use aliquot_crds::{Reason, condition::Verdict};
-use tokio::sync::Notify;
+use aliquot_crds::{Reason, condition::Verdict, gpu_node::GpuNodeSpec};
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
 
 use super::{
-    gpus::Inventory,
+    events::Events,
     grant::{Grant, GrantKey},
+    nvml::Inventory,
+    pods::PodView,
+    proof::{Enforcement, Proofs},
     store::Store,
 };
 
 pub(super) struct Node {
     pub(super) store: Store,
+    pub(super) events: Events,
+    pub(super) record: NodeRecord,
     pub(super) grants: BTreeMap<GrantKey, Grant>,
+    /// The fractional containers that exist and have not stopped, by id.
+    pub(super) tenants: BTreeMap<String, Tenant>,
+    /// What the API server says of the node's pods, by UID.
+    pub(super) pods: BTreeMap<String, PodView>,
     pub(super) driver: Result<Inventory, Verdict>,
     pub(super) nri: Result<(), Verdict>,
+    /// Whether `record` has been compared with the `GpuNode` since the agent started.
+    pub(super) record_is_current: bool,
+    /// Why the last proof could not be carried out.
+    pub(super) proof_obstacle: Option<String>,
+    pub(super) unaccounted_memory: Option<Verdict>,
+}
+
+/// What the agent keeps on the disk besides grants, so that it works the same after a restart with no API server.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct NodeRecord {
+    /// The UID of the `GpuNode`, which is new each time Aliquot is installed.
+    pub(super) installation: String,
+    pub(super) settings: Option<GpuNodeSpec>,
+    /// The ids of the fractional containers that were running when this installation first looked.
+    pub(super) older_containers: Option<BTreeSet<String>>,
+    pub(super) proofs: Proofs,
+}
+
+pub(super) struct Tenant {
+    pub(super) key: GrantKey,
+    pub(super) sandbox_id: String,
+    /// Its first process, or 0 before it starts.
+    pub(super) pid: u32,
+    /// False if the runtime created it without asking us.
+    pub(super) adjusted: bool,
+    pub(super) refusals_seen: u64,
+    pub(super) claims_seen: u64,
 }
 
 impl Node {
-    /// The GPUs, if containers can be held to their limits on them.
-    pub(super) fn usable_driver(&self) -> Result<&Inventory, &Verdict> {
-        let inventory = self.driver.as_ref()?;
-        inventory.fault.as_ref().map_or(Ok(inventory), Err)
+    pub(super) fn load(store: Store, events: Events) -> anyhow::Result<Self> {
+        Ok(Self {
+            record: store.load_record(),
+            grants: store.load_grants()?,
+            store,
+            events,
+            tenants: BTreeMap::new(),
+            pods: BTreeMap::new(),
+            driver: Err(Reason::AgentNotReady.because("the agent is still loading NVML")),
+            nri: Err(Reason::AgentNotReady.because("the agent is still connecting to NRI")),
+            record_is_current: false,
+            proof_obstacle: None,
+            unaccounted_memory: None,
+        })
+    }
+
+    /// The GPUs, if they are of a kind on which a limit can hold.
+    pub(super) fn usable_driver(&self) -> Result<&Inventory, Verdict> {
+        let inventory = self.driver.as_ref().map_err(Clone::clone)?;
+        inventory.fault.clone().map_or(Ok(inventory), Err)
+    }
+
+    /// How a new container would be held to its limit.
+    pub(super) fn enforcement(&self) -> Result<Enforcement, Verdict> {
+        let version = &self.usable_driver()?.driver_version;
+        let settings = self
+            .record
+            .settings
+            .ok_or_else(|| Reason::AgentNotReady.because("the agent is waiting for its GpuNode"))?;
+        self.record.proofs.choose(version, settings.backend).unwrap_or_else(|| {
+            Err(match &self.proof_obstacle {
+                Some(obstacle) => Reason::ProofFailed
+                    .because(format_args!("the cap cannot be tried: {obstacle}; the agent keeps trying")),
+                None => Reason::AgentNotReady.because("the agent is proving that its cap holds"),
+            })
+        })
     }
 
     pub(super) fn readiness(&self) -> Verdict {
-        match self.usable_driver().and(self.nri.as_ref()) {
-            Ok(()) => Reason::AgentReady.because("fractional containers are held to their limits"),
-            Err(fault) => fault.clone(),
+        match (self.enforcement(), &self.nri) {
+            (Ok(enforcement), Ok(())) => Reason::AgentReady.because(enforcement),
+            (Err(fault), _) if fault.reason != Reason::AgentNotReady => fault,
+            (_, Err(fault)) => fault.clone(),
+            (Err(starting), Ok(())) => starting,
+        }
+    }
+
+    /// The containers that are ours to hold to their grants, with their ids.
+    pub(super) fn held(&self) -> impl Iterator<Item = (&str, &Grant)> {
+        let adjusted = self.tenants.iter().filter(|(_, tenant)| tenant.adjusted);
+        adjusted.filter_map(|(id, tenant)| Some((id.as_str(), self.grants.get(&tenant.key)?)))
+    }
+
+    /// Changes a grant, on the disk and for its running container too.
+    pub(super) fn amend(&mut self, key: &GrantKey, change: impl FnOnce(&mut Grant)) {
+        if let Some(grant) = self.grants.get_mut(key) {
+            change(grant);
+            log_failure(self.store.save(grant));
+        }
+    }
+
+    pub(super) fn amend_record(&mut self, change: impl FnOnce(&mut NodeRecord)) {
+        let before = self.record.clone();
+        change(&mut self.record);
+        if self.record != before {
+            log_failure(self.store.save_record(&self.record));
         }
     }
 
     /// Drops the grants for which `ended` is true, with their files.
     pub(super) fn revoke(&mut self, ended: impl Fn(&Grant) -> bool) {
-        for (key, grant) in self.grants.extract_if(.., |_, grant| ended(grant)) {
+        for (key, _) in self.grants.extract_if(.., |_, grant| ended(grant)) {
             tracing::info!(
-                namespace = grant.namespace,
-                pod = grant.pod,
-                container = grant.container,
+                namespace = key.namespace,
+                pod = key.pod,
+                container = key.container,
                 "grant ended"
             );
-            if let Err(error) = self.store.remove(&key) {
-                tracing::warn!("{error:#}");
-            }
+            log_failure(self.store.remove(&key));
         }
     }
 }
 
-#[derive(Clone)]
-pub(super) struct Shared(Arc<(Mutex<Node>, Notify)>);
+/// For a write that the agent can go on without: what it holds in memory stays right.
+pub(super) fn log_failure(result: anyhow::Result<()>) {
+    if let Err(error) = result {
+        tracing::warn!("{error:#}");
+    }
+}
+
+pub(super) struct Shared {
+    node: Mutex<Node>,
+    updates: watch::Sender<()>,
+}
 
 impl Shared {
-    pub(super) fn new(store: Store) -> anyhow::Result<Self> {
-        let node = Node {
-            grants: store.load()?,
-            store,
-            driver: Err(Reason::AgentNotReady.because("the agent is still loading NVML")),
-            nri: Err(Reason::AgentNotReady.because("the agent is still connecting to NRI")),
-        };
-        Ok(Self(Arc::new((Mutex::new(node), Notify::new()))))
+    pub(super) fn new(node: Node) -> Self {
+        Self { node: Mutex::new(node), updates: watch::Sender::new(()) }
     }
 
     pub(super) fn lock(&self) -> MutexGuard<'_, Node> {
-        self.0.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.node.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Makes a change that the `GpuNode` may have to show.
+    /// Makes a change that other tasks may have to act on.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Node) -> T) -> T {
-        self.0.1.notify_one();
-        change(&mut self.lock())
+        let result = change(&mut self.lock());
+        self.updates.send_replace(());
+        result
     }
 
-    pub(super) async fn updated(&self) {
-        self.0.1.notified().await;
+    pub(super) fn updates(&self) -> Updates {
+        Updates(self.updates.subscribe())
+    }
+}
+
+pub(super) struct Updates(watch::Receiver<()>);
+
+impl Updates {
+    pub(super) async fn next(&mut self) {
+        // The sender lives as long as the agent.
+        _ = self.0.changed().await;
     }
 }

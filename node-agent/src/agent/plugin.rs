@@ -1,53 +1,28 @@
-//! The agent's side of NRI. It never waits on the API server or on NVML.
+//! The agent's side of NRI. It never waits on the API server, and answers creations without NVML.
 
-use std::{
-    path::{Path, PathBuf},
-    time::Instant,
-};
+use std::time::Instant;
 
-use aliquot_crds::{Annotations, ComputeMode, Fraction, Reason, annotations::DEFAULT_PREFIX};
-use aliquot_nri::{Adjustment, Container, Event, Identity, Plugin, Pod};
+use aliquot_crds::{Annotations, ComputeMode, Fraction, Mebibytes, Reason};
+use aliquot_nri::{Adjustment, Container, ContainerState, Event, Identity, Plugin, Pod};
 use anyhow::{Context, anyhow, bail, ensure};
 use tokio::net::UnixStream;
 
 use super::{
-    adjustment,
-    grant::Grant,
-    node::{Node, Shared},
+    Agent, adjustment, driver_limits,
+    grant::{Grant, GrantKey},
+    node::{Node, Tenant, log_failure},
+    notices,
 };
-use crate::{backoff::Backoff, mps};
+use crate::mps;
 
 const IDENTITY: Identity = Identity { name: "aliquot", index: "10" };
 
-#[derive(Clone, clap::Args)]
-pub(super) struct Settings {
-    /// What precedes the container's name in an annotation key.
-    #[arg(long, default_value = DEFAULT_PREFIX)]
-    annotation_prefix: String,
-    /// Start containers whose annotations are invalid.
-    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
-    fail_open: bool,
-    /// Where MPS keeps its sockets. The path must be the same on the node.
-    #[arg(long)]
-    mps_folder: PathBuf,
-}
-
-struct Agent {
-    settings: Settings,
-    node: Shared,
-}
-
 /// Stays connected to the runtime, through its restarts.
-pub(super) async fn run(
-    socket: &Path,
-    settings: Settings,
-    mut backoff: Backoff,
-    node: Shared,
-) -> anyhow::Result<()> {
-    let mut agent = Agent { settings, node };
+pub(super) async fn run(mut agent: &Agent) -> anyhow::Result<()> {
+    let mut backoff = agent.options.backoff.clone();
     loop {
         let started = Instant::now();
-        let problem = match UnixStream::connect(socket).await {
+        let problem = match UnixStream::connect(&agent.options.nri_socket).await {
             Ok(stream) => {
                 let Err(error) = aliquot_nri::serve(stream, IDENTITY, &mut agent).await;
                 format!("the NRI connection ended ({error}); the agent is connecting again")
@@ -66,11 +41,24 @@ pub(super) async fn run(
     }
 }
 
-impl Plugin for Agent {
+impl Plugin for &Agent {
     fn synchronize(&mut self, pods: Vec<Pod>, containers: Vec<Container>) {
         tracing::info!(pods = pods.len(), containers = containers.len(), "connected to NRI");
         self.node.update(|node| {
             node.revoke(|grant| pods.iter().all(|pod| pod.id != grant.sandbox_id));
+            node.tenants.clear();
+            for container in
+                containers.iter().filter(|container| container.state() != ContainerState::Stopped)
+            {
+                if let Some(pod) = pods.iter().find(|pod| pod.id == container.sandbox_id) {
+                    self.adopt(node, pod, container);
+                }
+            }
+            log_failure(
+                node.store.remove_all_but(
+                    node.grants.keys().chain(node.tenants.values().map(|tenant| &tenant.key)),
+                ),
+            );
             node.nri = Ok(());
         });
     }
@@ -83,31 +71,46 @@ impl Plugin for Agent {
             container = container.name
         )
         .entered();
+        let fraction = self.fraction(&self.node.lock(), pod, container);
         let admit = |fraction| self.node.update(|node| self.admit(node, pod, container, &fraction));
-        self.fraction(pod, container).and_then(|fraction| fraction.map(admit).transpose()).map_err(|error| {
+        fraction.and_then(|fraction| fraction.map(admit).transpose()).map_err(|error| {
             tracing::warn!("refused: {error:#}");
             format!("aliquot: {error:#}")
         })
     }
 
-    fn observe(&mut self, event: Event, pod: &Pod, _: Option<&Container>) {
-        if matches!(event, Event::PodStopped | Event::PodRemoved) {
-            self.node.update(|node| node.revoke(|grant| grant.sandbox_id == pod.id));
-        }
+    fn observe(&mut self, event: Event, pod: &Pod, container: Option<&Container>) {
+        self.node.update(|node| match (event, container) {
+            (Event::PodStopped | Event::PodRemoved, _) => {
+                node.tenants.retain(|_, tenant| tenant.sandbox_id != pod.id);
+                node.revoke(|grant| grant.sandbox_id == pod.id);
+            }
+            (Event::ContainerStarted, Some(container)) => match node.tenants.get_mut(&container.id) {
+                Some(tenant) => tenant.pid = container.pid,
+                None => self.adopt(node, pod, container),
+            },
+            (Event::ContainerStopped | Event::ContainerRemoved, Some(container)) => {
+                self.dismiss(node, &container.id);
+            }
+            (_, None) => {}
+        });
     }
 }
 
 impl Agent {
-    fn fraction(&self, pod: &Pod, container: &Container) -> anyhow::Result<Option<Fraction>> {
-        let annotations = Annotations::new(&self.settings.annotation_prefix, &pod.annotations);
-        if !self.settings.fail_open {
-            return Ok(annotations.fraction(&container.name)?);
+    fn fraction(&self, node: &Node, pod: &Pod, container: &Container) -> anyhow::Result<Option<Fraction>> {
+        let annotations = Annotations::new(&self.options.annotation_prefix, &pod.annotations);
+        let error = match annotations.fraction(&container.name) {
+            Ok(fraction) => return Ok(fraction),
+            Err(error) => error,
+        };
+        // NRI never shows an edit, so this is how a user's correction reaches us.
+        if let Some(corrected) = node.pods.get(&pod.uid).and_then(|pod| pod.fractions.get(&container.name)) {
+            return Ok(Some(corrected.clone()));
         }
-        let (fraction, errors) = annotations.salvage_fraction(&container.name);
-        for error in errors {
-            tracing::warn!("ignored, because failOpen is set: {error}");
-        }
-        Ok(fraction)
+        ensure!(self.options.fail_open, error);
+        tracing::warn!("ignored, because failOpen is set: {error}");
+        Ok(annotations.salvage_fraction(&container.name).0)
     }
 
     fn admit(
@@ -117,27 +120,93 @@ impl Agent {
         container: &Container,
         fraction: &Fraction,
     ) -> anyhow::Result<Adjustment> {
-        let inventory = node
-            .usable_driver()
-            .map_err(|fault| anyhow!("the node cannot hold a limit: {}", fault.message))?;
+        let unable = |fault: aliquot_crds::condition::Verdict| {
+            anyhow!("the node cannot hold a limit: {}", fault.message)
+        };
+        let (enforcement, inventory) =
+            (node.enforcement().map_err(unable)?, node.usable_driver().map_err(unable)?);
         if let Some(missing) = fraction.gpus.iter().find(|gpu| inventory.gpu(&gpu.uuid).is_none()) {
             bail!("this node has no {}; delete the pod, so that KAI Scheduler places it again", missing.uuid);
         }
         ensure!(
-            fraction.mode != ComputeMode::SmSharing || mps::is_listening(&self.settings.mps_folder),
+            fraction.mode != ComputeMode::SmSharing || mps::is_listening(&self.options.mps_folder),
             "sm-sharing needs MPS, which is not running on this node; see the log of its aliquot-mps pod"
         );
 
-        let grant = Grant::new(pod, &container.name, fraction);
+        // A restarted container keeps what it was resized to.
+        let mut grant = Grant::new(pod, &container.name, fraction);
+        if let Some(earlier) = node.grants.get(&grant.key) {
+            (grant.request, grant.limit, grant.priority) = (earlier.request, earlier.limit, earlier.priority);
+        }
+        let granted = Fraction { request: grant.request, limit: grant.limit, ..fraction.clone() };
         let adjustment = adjustment::plan(
             container,
-            fraction,
-            &node.store.files(&grant.key())?,
-            &self.settings.mps_folder,
+            &granted,
+            enforcement,
+            &node.store.files(&grant.key)?,
+            &self.options.mps_folder,
         )?;
         node.store.prepare(&grant)?;
-        tracing::info!(request = %grant.request, limit = %grant.limit, mode = %grant.mode, "granted");
-        node.grants.insert(grant.key(), grant);
+        tracing::info!(request = %grant.request, limit = %grant.limit, mode = %grant.mode, backend = ?enforcement.backend(), "granted");
+        node.tenants.insert(container.id.clone(), tenant(pod, container, true));
+        node.grants.insert(grant.key.clone(), grant);
         Ok(adjustment)
     }
+
+    /// Takes on a container that the agent did not see created, or has forgotten.
+    fn adopt(&self, node: &mut Node, pod: &Pod, container: &Container) {
+        let key = GrantKey::new(pod, &container.name);
+        let adjusted = node.store.files(&key).is_ok_and(|files| adjustment::was_applied(container, &files));
+        let fraction = self.fraction(node, pod, container);
+        if !adjusted && matches!(fraction, Ok(None)) {
+            return;
+        }
+        // Refusals from before may have been under another limit.
+        let refusals_seen = node.store.notices(&key).map_or(0, |notices| notices.refusals);
+        node.tenants
+            .insert(container.id.clone(), Tenant { refusals_seen, ..tenant(pod, container, adjusted) });
+        if let Ok(Some(fraction)) = fraction
+            && !node.grants.contains_key(&key)
+        {
+            let grant = rebuild(node, Grant::new(pod, &container.name, &fraction));
+            node.grants.insert(key, grant);
+        }
+    }
+
+    fn dismiss(&self, node: &mut Node, id: &str) {
+        let Some(key) = node.tenants.get(id).map(|tenant| tenant.key.clone()) else { return };
+        // A program that was refused may have exited before the patrol came round.
+        notices::report_refusals(node, &key);
+        node.tenants.remove(id);
+        if let Some(grant) = node.grants.get(&key).filter(|grant| grant.cgroup.is_some()) {
+            driver_limits::release(self, grant);
+            node.amend(&key, |grant| grant.cgroup = None);
+        }
+    }
+}
+
+fn tenant(pod: &Pod, container: &Container, adjusted: bool) -> Tenant {
+    let key = GrantKey::new(pod, &container.name);
+    Tenant { key, sandbox_id: pod.id.clone(), pid: container.pid, adjusted, refusals_seen: 0, claims_seen: 0 }
+}
+
+/// The sandbox's annotations may be from before a resize. The limits file knows better if it has survived, and the
+/// API server's pod corrects either.
+fn rebuild(node: &Node, mut grant: Grant) -> Grant {
+    tracing::info!(
+        namespace = grant.key.namespace,
+        pod = grant.key.pod,
+        container = grant.key.container,
+        "rebuilding a grant"
+    );
+    grant.tolerated = Some(Grant::ANY_SIZE);
+    log_failure(match node.store.limits(&grant.key) {
+        Ok(limits) if limits.limit() > 0 => {
+            [grant.request, grant.limit] =
+                [limits.request(), limits.limit()].map(Mebibytes::from_bytes_rounding_up);
+            node.store.save(&grant)
+        }
+        _ => node.store.prepare(&grant),
+    });
+    grant
 }

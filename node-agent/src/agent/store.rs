@@ -1,211 +1,279 @@
-//! The agent's folder on the node.
-//!
-//! ```text
-//! libaliquot_guard.so                this release's guard
-//! grants/<pod UID>_<container>/
-//!     grant.json                     the grant, for the agent
-//!     ld.so.preload                  mounted at /etc/ld.so.preload
-//!     shared/                        mounted read-only at /run/aliquot
-//!         limits, ledger, libaliquot_guard.so
-//! ```
+//! The agent's folder on the node. docs/architecture.md lists its files.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ffi::CString,
-    fs::{self, File, Permissions},
-    io::{self, Write},
-    os::unix::{ffi::OsStrExt, fs::PermissionsExt},
+    fs::{self, File},
+    io,
+    os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Path, PathBuf},
 };
 
-use aliquot_ledger::{
-    CONTAINER_FOLDER, GUARD_FILE, LEDGER_FILE, LEDGER_SIZE, LIMITS_FILE, LIMITS_SIZE, Limits,
-};
+use aliquot_ledger::{GUARD_FILE, LEDGER_FILE, LEDGER_SIZE, LIMITS_FILE, LIMITS_SIZE, Limits, Notices};
 use anyhow::{Context, ensure};
-use rustix::fs::{FallocateFlags, fallocate};
-use serde::{Deserialize, Serialize};
-use tempfile::NamedTempFile;
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
-use super::grant::{Grant, GrantKey};
+use super::{
+    files::{self, ignore_missing},
+    grant::{Grant, GrantKey},
+    node::NodeRecord,
+};
+use crate::hook;
 
 const GRANT_FILE: &str = "grant.json";
+const RECORD_FILE: &str = "node.json";
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
-struct Stored {
+struct Stored<T> {
     format: u32,
     #[serde(flatten)]
-    grant: Grant,
+    content: T,
 }
 
 pub(super) struct Store {
-    guard: PathBuf,
-    grants: PathBuf,
+    root: PathBuf,
+    hook_command: Vec<String>,
 }
 
-/// The node's paths of what a container mounts.
+/// The node's paths of what one container needs.
 pub(super) struct ContainerFiles {
     pub(super) shared: PathBuf,
     pub(super) preload: PathBuf,
+    pub(super) hook_command: Vec<String>,
+    pub(super) agent_socket: PathBuf,
 }
 
 impl Store {
     pub(super) fn open(root: &Path, guard: &Path) -> anyhow::Result<Self> {
-        let store = Self { guard: root.join(GUARD_FILE), grants: root.join("grants") };
-        let library =
-            fs::read(guard).with_context(|| format!("cannot read the guard at {}", guard.display()))?;
+        files::make_folder(&root.join("grants"))
+            .with_context(|| format!("cannot write to {}", root.display()))?;
         // Running containers have their own links to the guard, so replacing it leaves them the old one.
-        let prepared = folder(&store.grants, 0o755)
-            .and_then(|()| replace(&store.guard, 0o755, |mut file| file.write_all(&library)));
-        prepared.with_context(|| format!("cannot write to {}", root.display()))?;
-        Ok(store)
+        files::install(guard, &root.join(GUARD_FILE))
+            .with_context(|| format!("cannot copy {} to the node", guard.display()))?;
+        let hook_command = install_hook(&root.join("hook")).context("cannot copy the hook to the node")?;
+        Ok(Self { root: root.into(), hook_command })
     }
 
-    /// The grants of an earlier run. One that cannot be read is logged and left on the disk.
-    pub(super) fn load(&self) -> anyhow::Result<BTreeMap<GrantKey, Grant>> {
-        let mut grants = BTreeMap::new();
-        for entry in
-            fs::read_dir(&self.grants).with_context(|| format!("cannot list {}", self.grants.display()))?
-        {
-            let path = entry?.path().join(GRANT_FILE);
-            match read_grant(&path) {
-                Ok(grant) => _ = grants.insert(grant.key(), grant),
-                Err(error) => tracing::warn!(path = %path.display(), "cannot read a grant: {error:#}"),
-            }
-        }
-        Ok(grants)
+    pub(super) fn load_record(&self) -> NodeRecord {
+        let path = self.root.join(RECORD_FILE);
+        path.exists().then(|| read(&path)).flatten().unwrap_or_default()
+    }
+
+    pub(super) fn save_record(&self, record: &NodeRecord) -> anyhow::Result<()> {
+        write(&self.root.join(RECORD_FILE), record)
+    }
+
+    /// The grants of an earlier run. One that cannot be read is rebuilt when the runtime names its container.
+    pub(super) fn load_grants(&self) -> anyhow::Result<BTreeMap<GrantKey, Grant>> {
+        let grants = self.folders()?.into_iter().filter_map(|folder| read::<Grant>(&folder.join(GRANT_FILE)));
+        Ok(grants.map(|grant| (grant.key.clone(), grant)).collect())
     }
 
     /// Writes a grant, and fresh files for a container that is about to start under it.
     pub(super) fn prepare(&self, grant: &Grant) -> anyhow::Result<()> {
-        let files = self.files(&grant.key())?;
-        let write = || -> io::Result<()> {
-            folder(&files.shared, 0o755)?;
-            let guard = files.shared.join(GUARD_FILE);
-            ignore_missing(fs::remove_file(&guard))?;
-            fs::hard_link(&self.guard, &guard)?;
-            replace(&files.preload, 0o644, |mut file| writeln!(file, "{CONTAINER_FOLDER}/{GUARD_FILE}"))?;
-            // Processes of any user share the ledger.
-            replace(&files.shared.join(LEDGER_FILE), 0o666, |file| allocate(file, LEDGER_SIZE))?;
-            replace(&files.shared.join(LIMITS_FILE), 0o644, |file| allocate(file, LIMITS_SIZE))
+        let ContainerFiles { shared, preload, .. } = self.files(&grant.key)?;
+        let write = || {
+            write_empty_budget(&shared)?;
+            ignore_missing(fs::remove_file(shared.join(GUARD_FILE)))?;
+            fs::hard_link(self.root.join(GUARD_FILE), shared.join(GUARD_FILE))
+                .context("the guard is missing; restart the agent")?;
+            anyhow::Ok(files::write(&preload, 0o644, &hook::preload_list(&[]))?)
         };
-        write()
-            .with_context(|| format!("cannot write the container's files in {}", files.shared.display()))?;
+        write().with_context(|| format!("cannot write the container's files in {}", shared.display()))?;
         self.save(grant)
     }
 
-    /// Writes a grant, and puts its figures in force for the container's running processes.
+    /// Puts a grant's figures in force for its running processes, which a full disk cannot prevent, and writes it.
     pub(super) fn save(&self, grant: &Grant) -> anyhow::Result<()> {
-        let path = self.folder(&grant.key())?.join(GRANT_FILE);
-        let text = serde_json::to_vec_pretty(&Stored { format: FORMAT, grant: grant.clone() })?;
-        replace(&path, 0o600, |mut file| file.write_all(&text))
-            .with_context(|| format!("cannot write {}", path.display()))?;
-        self.limits(&grant.key())?.set(grant.request.bytes(), grant.limit.bytes());
-        Ok(())
+        self.limits(&grant.key)?.set(grant.request.bytes(), grant.limit.bytes());
+        write(&self.folder(&grant.key)?.join(GRANT_FILE), grant)
     }
 
     pub(super) fn remove(&self, key: &GrantKey) -> anyhow::Result<()> {
-        let folder = self.folder(key)?;
-        ignore_missing(fs::remove_dir_all(&folder))
-            .with_context(|| format!("cannot remove {}", folder.display()))
+        remove_folder(&self.folder(key)?)
+    }
+
+    pub(super) fn remove_all_but<'a>(&self, keys: impl Iterator<Item = &'a GrantKey>) -> anyhow::Result<()> {
+        let kept: BTreeSet<_> = keys.filter_map(|key| self.folder(key).ok()).collect();
+        self.folders()?
+            .iter()
+            .filter(|folder| !kept.contains(*folder))
+            .try_for_each(|folder| remove_folder(folder))
     }
 
     pub(super) fn files(&self, key: &GrantKey) -> anyhow::Result<ContainerFiles> {
         let folder = self.folder(key)?;
-        Ok(ContainerFiles { shared: folder.join("shared"), preload: folder.join("ld.so.preload") })
+        let (hook_command, agent_socket) = (self.hook_command.clone(), self.agent_socket());
+        Ok(ContainerFiles {
+            shared: folder.join("shared"),
+            preload: folder.join("ld.so.preload"),
+            hook_command,
+            agent_socket,
+        })
     }
 
-    fn limits(&self, key: &GrantKey) -> anyhow::Result<Limits> {
-        let path = self.files(key)?.shared.join(LIMITS_FILE);
-        let limits = Limits::open_for_writing(&CString::new(path.as_os_str().as_bytes())?);
-        limits
-            .map_err(|errno| io::Error::from_raw_os_error(errno.0))
-            .with_context(|| format!("cannot open {}", path.display()))
+    pub(super) fn agent_socket(&self) -> PathBuf {
+        self.root.join("hook/agent.sock")
+    }
+
+    pub(super) fn limits(&self, key: &GrantKey) -> anyhow::Result<Limits> {
+        open_limits(&self.folder(key)?.join("shared"))
+    }
+
+    /// `None` if the tenant has cut its ledger short.
+    pub(super) fn notices(&self, key: &GrantKey) -> Option<Notices> {
+        let mut bytes = [0; Notices::SIZE];
+        File::open(self.folder(key).ok()?.join("shared").join(LEDGER_FILE))
+            .ok()?
+            .read_exact_at(&mut bytes, 0)
+            .ok()?;
+        Some(Notices::from_bytes(&bytes))
     }
 
     fn folder(&self, key: &GrantKey) -> anyhow::Result<PathBuf> {
         // Any client of the runtime can make a sandbox, with any text for a UID.
         let name = format!("{}_{}", key.pod_uid, key.container);
         ensure!(!name.contains('/'), "{name:?} is not a pod UID and a container name");
-        Ok(self.grants.join(name))
+        Ok(self.root.join("grants").join(name))
+    }
+
+    fn folders(&self) -> anyhow::Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(self.root.join("grants"))
+            .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
+        entries.with_context(|| format!("cannot list the grants in {}", self.root.display()))
     }
 }
 
-fn read_grant(path: &Path) -> anyhow::Result<Grant> {
-    let stored: Stored = serde_json::from_slice(&fs::read(path)?)?;
-    ensure!(stored.format == FORMAT, "its format is {}, and this release reads {FORMAT}", stored.format);
-    Ok(stored.grant)
+/// Writes the two files that a guard needs, with a limit of 0.
+pub(super) fn write_empty_budget(folder: &Path) -> io::Result<()> {
+    files::make_folder(folder)?;
+    // Processes of any user share the ledger.
+    files::write_zeros(&folder.join(LEDGER_FILE), 0o666, LEDGER_SIZE)?;
+    files::write_zeros(&folder.join(LIMITS_FILE), 0o644, LIMITS_SIZE)
 }
 
-fn folder(path: &Path, mode: u32) -> io::Result<()> {
-    fs::create_dir_all(path).and_then(|()| fs::set_permissions(path, Permissions::from_mode(mode)))
+pub(super) fn open_limits(folder: &Path) -> anyhow::Result<Limits> {
+    let path = folder.join(LIMITS_FILE);
+    let limits = Limits::open_for_writing(&CString::new(path.as_os_str().as_bytes())?);
+    limits
+        .map_err(|errno| io::Error::from_raw_os_error(errno.0))
+        .with_context(|| format!("cannot open {}", path.display()))
 }
 
-/// Puts a new file in place of the old one at once, so that a reader sees one or the other whole.
-fn replace(path: &Path, mode: u32, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-    let new = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
-    fill(new.as_file())?;
-    new.as_file().set_permissions(Permissions::from_mode(mode))?;
-    new.persist(path).map(drop).map_err(|failure| failure.error)
+/// The hook is this program. It runs on the node, whose glibc may be older, so its loader and libraries go with it.
+/// Returns the command that starts it.
+fn install_hook(folder: &Path) -> anyhow::Result<Vec<String>> {
+    files::make_folder(folder)?;
+    let (maps, program) = (fs::read_to_string("/proc/self/maps")?, std::env::current_exe()?);
+    let mapped: BTreeSet<_> =
+        maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..]))).collect();
+    let copy = |source: &Path| {
+        let destination = folder.join(source.file_name().unwrap_or_default());
+        files::install(source, &destination).map(|()| destination.display().to_string())
+    };
+    let libraries = mapped
+        .into_iter()
+        .filter(|path| path.to_string_lossy().contains(".so"))
+        .map(copy)
+        .collect::<io::Result<Vec<_>>>()?;
+    let loader = libraries
+        .into_iter()
+        .find(|path| path.contains("/ld-linux"))
+        .context("this program has no loader")?;
+    Ok(vec![loader, "--library-path".into(), folder.display().to_string(), copy(&program)?, "hook".into()])
 }
 
-/// Takes the disk blocks now: writing to a hole in a mapped file on a full disk would kill the tenant.
-fn allocate(file: &File, size: u64) -> io::Result<()> {
-    fallocate(file, FallocateFlags::empty(), 0, size)
-        .or_else(|_| io::copy(&mut io::Read::take(io::repeat(0), size), &mut &*file).map(drop))
+fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
+    let parse = || {
+        let stored: Stored<T> = serde_json::from_slice(&fs::read(path)?)?;
+        ensure!(stored.format == FORMAT, "its format is {}, and this release reads {FORMAT}", stored.format);
+        Ok(stored.content)
+    };
+    parse().inspect_err(|error| tracing::warn!("cannot read {}: {error:#}", path.display())).ok()
 }
 
-fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
-    result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
+fn write(path: &Path, content: impl Serialize) -> anyhow::Result<()> {
+    let text = serde_json::to_vec_pretty(&Stored { format: FORMAT, content })?;
+    files::write(path, 0o600, &text).with_context(|| format!("cannot write {}", path.display()))
+}
+
+fn remove_folder(folder: &Path) -> anyhow::Result<()> {
+    ignore_missing(fs::remove_dir_all(folder)).with_context(|| format!("cannot remove {}", folder.display()))
 }
 
 #[cfg(test)]
-pub(super) mod tests {
-    use aliquot_crds::{ComputeMode, Mebibytes};
+mod tests {
+    use aliquot_crds::{
+        ComputeMode, Mebibytes,
+        gpu_node::{BackendChoice, Response},
+    };
 
     use super::*;
+    use crate::agent::grant::tests::grant;
 
-    /// Never edit this: nodes hold files like it, and every later release must read them.
-    const FORMAT_1: &str = r#"{
+    // Never edit these two: nodes hold files like them, and every later release must read them.
+    const GRANT_IN_FORMAT_1: &str = r#"{
         "format": 1, "namespace": "team", "pod": "trainer", "podUid": "0a1b", "container": "main", "sandboxId": "f00",
-        "gpus": ["GPU-11111111-2222-3333-4444-555555555555"], "request": "954Mi", "limit": "8Gi", "mode": "sm-sharing"
+        "gpus": ["GPU-11111111-2222-3333-4444-555555555555"], "request": "954Mi", "limit": "8Gi", "mode": "sm-sharing",
+        "priority": -5, "tolerated": "16Gi", "cgroup": "kubepods/abc"
+    }"#;
+    const RECORD_IN_FORMAT_1: &str = r#"{
+        "format": 1, "installation": "9f", "olderContainers": ["abc"],
+        "settings": { "backend": "Auto", "watchdog": "Report", "eviction": "Enforce", "retroactiveEnforcement": "Enforce" },
+        "proofs": { "driverVersion": "580.1", "guard": "Passed", "driver": { "Failed": "too old" } }
     }"#;
 
-    pub(in crate::agent) fn store_in(root: &Path, guard: &str) -> Store {
+    fn store_in(root: &Path, guard: &str) -> Store {
         fs::write(root.join("shipped"), guard).unwrap();
         Store::open(root, &root.join("shipped")).unwrap()
-    }
-
-    fn grant() -> Grant {
-        serde_json::from_str::<Stored>(FORMAT_1).unwrap().grant
     }
 
     #[test]
     fn a_grant_in_format_1_opens_whole_beside_a_damaged_one() {
         let root = tempfile::tempdir().unwrap();
         let store = store_in(root.path(), "guard");
-        for (name, text) in [("0a1b_main", FORMAT_1), ("damaged_main", "{\"format\": 1, ")] {
-            fs::create_dir(store.grants.join(name)).unwrap();
-            fs::write(store.grants.join(name).join(GRANT_FILE), text).unwrap();
+        for (name, text) in [("0a1b_main", GRANT_IN_FORMAT_1), ("damaged_main", "{\"format\": 1, ")] {
+            fs::create_dir(root.path().join("grants").join(name)).unwrap();
+            fs::write(root.path().join("grants").join(name).join(GRANT_FILE), text).unwrap();
         }
-        let grants: Vec<_> = store.load().unwrap().into_values().collect();
+        let grants: Vec<_> = store.load_grants().unwrap().into_values().collect();
         let [grant] = &grants[..] else { panic!("{grants:?}") };
         assert_eq!(
             (grant.request, grant.limit, grant.mode),
             (Mebibytes(954), Mebibytes(8192), ComputeMode::SmSharing)
         );
-        assert_eq!((grant.gpus.len(), grant.sandbox_id.as_str()), (1, "f00"));
+        assert_eq!((grant.gpus.len(), grant.sandbox_id.as_str(), grant.priority), (1, "f00", -5));
+        assert_eq!(
+            (grant.tolerated, grant.cgroup.as_deref()),
+            (Some(Mebibytes(16384)), Some("kubepods/abc"))
+        );
+    }
+
+    #[test]
+    fn a_record_in_format_1_opens_whole() {
+        let root = tempfile::tempdir().unwrap();
+        fs::write(root.path().join(RECORD_FILE), RECORD_IN_FORMAT_1).unwrap();
+        let record = store_in(root.path(), "guard").load_record();
+        assert_eq!(
+            (record.installation.as_str(), record.settings.unwrap().watchdog),
+            ("9f", Response::Report)
+        );
+        assert!(record.older_containers.unwrap().contains("abc"));
+        assert!(record.proofs.choose("580.1", BackendChoice::Auto).unwrap().is_ok());
     }
 
     #[test]
     fn an_upgrade_keeps_grants_and_leaves_running_containers_the_old_guard() {
-        let (root, grant) = (tempfile::tempdir().unwrap(), grant());
+        let (root, grant) = (
+            tempfile::tempdir().unwrap(),
+            Grant { tolerated: Some(Grant::ANY_SIZE), ..grant("pod", 1, 8192) },
+        );
         store_in(root.path(), "old").prepare(&grant).unwrap();
         let store = store_in(root.path(), "new");
-        let guard =
-            || fs::read_to_string(store.files(&grant.key()).unwrap().shared.join(GUARD_FILE)).unwrap();
-        assert_eq!(store.load().unwrap()[&grant.key()], grant);
-        assert_eq!(store.limits(&grant.key()).unwrap().limit(), 8 << 30);
+        let guard = || fs::read_to_string(store.files(&grant.key).unwrap().shared.join(GUARD_FILE)).unwrap();
+        assert_eq!(store.load_grants().unwrap()[&grant.key], grant);
+        assert_eq!(store.limits(&grant.key).unwrap().limit(), 8 << 30);
         assert_eq!(guard(), "old");
         store.prepare(&grant).unwrap();
         assert_eq!(guard(), "new");
@@ -215,9 +283,9 @@ pub(super) mod tests {
     fn a_missing_guard_or_a_uid_that_is_a_path_prepares_nothing() {
         let root = tempfile::tempdir().unwrap();
         let store = store_in(root.path(), "guard");
-        assert!(store.prepare(&Grant { pod_uid: "../../etc".into(), ..grant() }).is_err());
-        fs::remove_file(&store.guard).unwrap();
-        assert!(store.prepare(&grant()).is_err());
-        assert!(store.load().unwrap().is_empty());
+        assert!(store.prepare(&grant("../../etc", 1, 1)).is_err());
+        fs::remove_file(root.path().join(GUARD_FILE)).unwrap();
+        assert!(store.prepare(&grant("pod", 1, 1)).is_err());
+        assert!(store.load_grants().unwrap().is_empty());
     }
 }

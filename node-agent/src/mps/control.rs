@@ -75,13 +75,26 @@ pub(crate) fn is_listening(folder: &Path) -> bool {
     attempt.is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::PROTOTYPE))
 }
 
-async fn send(folder: &Path, line: &str) -> io::Result<()> {
-    let mut client = command(folder).stdin(Stdio::piped()).kill_on_drop(true).spawn()?;
+/// Ends a client's work on the GPU. Killing a client with work in flight can hang the server for its neighbours.
+pub(crate) async fn terminate_client(folder: &Path, client: u32) -> io::Result<()> {
+    for server in send(folder, "get_server_list\n").await?.split_whitespace() {
+        let answer = send(folder, &format!("terminate_client {server} {client}\n")).await?;
+        tracing::info!(server, client, answer = answer.trim(), "told MPS to terminate a client");
+    }
+    Ok(())
+}
+
+async fn send(folder: &Path, line: &str) -> io::Result<String> {
+    let mut client =
+        command(folder).stdin(Stdio::piped()).stdout(Stdio::piped()).kill_on_drop(true).spawn()?;
     if let Some(mut input) = client.stdin.take() {
         input.write_all(line.as_bytes()).await?;
     }
-    let status = client.wait().await?;
-    status.success().then_some(()).ok_or_else(|| io::Error::other(format!("{PROGRAM}: {status}")))
+    let output = client.wait_with_output().await?;
+    if !output.status.success() {
+        return Err(io::Error::other(format!("{PROGRAM}: {}", output.status)));
+    }
+    Ok(String::from_utf8_lossy(&output.stdout).into())
 }
 
 fn command(folder: &Path) -> Command {

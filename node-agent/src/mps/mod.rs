@@ -9,7 +9,7 @@ use std::{
 
 use aliquot_crds::config::GoDuration;
 use anyhow::Context;
-pub(crate) use control::is_listening;
+pub(crate) use control::{is_listening, terminate_client};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::control::Daemon;

@@ -7,6 +7,7 @@ use serde_json::{Value, json};
 /// Grants, and the guard that containers map. It is not under /run, which is often mounted `noexec`.
 const STATE_FOLDER: &str = "/var/lib/aliquot";
 const MPS_FOLDER: &str = "/run/aliquot-mps";
+const CGROUP_MOUNT: &str = "/run/node-cgroups";
 const MPS_READINESS_PORT: u16 = 8094;
 
 /// What the chart knows and the config object does not.
@@ -112,6 +113,7 @@ fn agent(spec: &ConfigSpec) -> Role {
             "agent",
             format!("--state-folder={STATE_FOLDER}"),
             format!("--mps-folder={MPS_FOLDER}"),
+            format!("--cgroup-folder={CGROUP_MOUNT}"),
             format!("--nri-socket=/run/nri/{nri_socket}"),
             format!("--annotation-prefix={}", agent.prefix()),
             format!("--fail-open={}", agent.fail_open),
@@ -123,15 +125,24 @@ fn agent(spec: &ConfigSpec) -> Role {
         ],
         "readinessProbe": readiness_probe(agent.readiness_port),
         "resources": { "requests": { "cpu": "10m", "memory": "64Mi" } },
-        "securityContext": root_with(&[]),
+        // To end tenants' GPU processes, and for the driver to accept a memory limit.
+        "securityContext": root_with(&["KILL", "SYS_ADMIN"]),
         "volumeMounts": [
             { "name": "state", "mountPath": STATE_FOLDER },
-            { "name": "mps", "mountPath": MPS_FOLDER, "readOnly": true },
+            { "name": "mps", "mountPath": MPS_FOLDER },
+            { "name": "cgroups", "mountPath": CGROUP_MOUNT, "readOnly": true },
+            // The guard that the agent puts on trial looks here for its limit.
+            { "name": "trial", "mountPath": "/run/aliquot" },
             { "name": "nri", "mountPath": "/run/nri", "readOnly": true },
         ],
     });
-    let volumes =
-        [host_folder("state", STATE_FOLDER), host_folder("mps", MPS_FOLDER), host_folder("nri", nri_folder)];
+    let volumes = [
+        host_folder("state", STATE_FOLDER),
+        host_folder("mps", MPS_FOLDER),
+        host_folder("nri", nri_folder),
+        host_folder("cgroups", "/sys/fs/cgroup"),
+        json!({ "name": "trial", "emptyDir": {} }),
+    ];
     Role {
         container,
         pod: json!({ "volumes": volumes }),

@@ -2,7 +2,7 @@
 
 use aliquot_crds::{
     Annotations, GpuNode, Reason,
-    condition::{READY, Verdict},
+    condition::{GRANTED, READY, Verdict},
     gpu_fraction::{ContainerFraction, GpuFractionSpec, GpuFractionStatus},
     gpu_node::Grant,
 };
@@ -32,18 +32,32 @@ pub(super) fn describe(
         gpu_node.and_then(|gpu_node| gpu_node.status.as_ref()).into_iter().flat_map(|status| &status.grants);
     let grants: Vec<_> = on_node.filter(|grant| Some(&grant.pod_uid) == pod.metadata.uid.as_ref()).collect();
 
-    let verdict = error
-        .map_or_else(|| judge_pod(pod, &asked, &grants), |error| Reason::InvalidAnnotation.because(error));
-    let status = GpuFractionStatus {
-        node: pod.spec.node_name.clone(),
-        containers: grants.into_iter().map(ContainerFraction::granted).collect(),
-        conditions: vec![verdict.into_condition(
-            READY,
-            previous.map_or(&[], |status| &status.conditions),
-            now,
-        )],
+    // A bad edit does not take away the limits that are in force.
+    let ready = match &error {
+        Some(error) if grants.is_empty() => Reason::InvalidAnnotation.because(error),
+        _ => judge_pod(pod, &asked, &grants),
     };
+    let granted: Vec<_> = grants.iter().copied().map(ContainerFraction::granted).collect();
+    let as_asked = (!grants.is_empty()).then(|| match error {
+        Some(error) => Reason::InvalidAnnotation.because(error),
+        None => judge_grants(&asked, &granted, &grants),
+    });
+    let previous = previous.map_or(&[][..], |status| &status.conditions);
+    let conditions = [(READY, Some(ready)), (GRANTED, as_asked)].into_iter();
+    let conditions = conditions
+        .filter_map(|(type_, verdict)| Some(verdict?.into_condition(type_, previous, now)))
+        .collect();
+    let status = GpuFractionStatus { node: pod.spec.node_name.clone(), containers: granted, conditions };
     (GpuFractionSpec { containers: asked }, status)
+}
+
+fn judge_grants(asked: &[ContainerFraction], granted: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
+    let note = grants.iter().find_map(|grant| grant.note.as_deref());
+    if granted.iter().all(|granted| asked.contains(granted)) {
+        Reason::AsAsked.because(note.unwrap_or("what the annotations ask for is in force"))
+    } else {
+        Reason::NotAsAsked.because(note.unwrap_or("the node's agent has not applied the edit yet"))
+    }
 }
 
 fn judge_pod(pod: &PodOutline, asked: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
@@ -55,13 +69,9 @@ fn judge_pod(pod: &PodOutline, asked: &[ContainerFraction], grants: &[&Grant]) -
         return Reason::Unscheduled
             .because(format_args!("{} has not placed the pod{detail}", pod.spec.scheduler_name));
     };
-    let verdicts = asked.iter().map(|asked| {
-        judge_container(
-            pod,
-            node,
-            &asked.name,
-            grants.iter().copied().find(|grant| grant.container == asked.name),
-        )
+    let names = asked.iter().map(|asked| &asked.name).chain(grants.iter().map(|grant| &grant.container));
+    let verdicts = names.map(|name| {
+        judge_container(pod, node, name, grants.iter().copied().find(|grant| &grant.container == name))
     });
     verdicts.min_by_key(|verdict| verdict.reason.is_good()).unwrap_or_else(|| {
         Reason::NotEnforced.because(
@@ -74,6 +84,7 @@ fn judge_container(pod: &PodOutline, node: &str, name: &str, grant: Option<&Gran
     let state = pod.state_of(name).cloned().unwrap_or_default();
     let waiting = state.waiting.unwrap_or_default();
     match grant {
+        Some(Grant { unenforced: Some(why), .. }) => Reason::NotEnforced.because(why),
         Some(grant) if state.running.is_some() || state.terminated.is_some() => {
             Reason::Enforced.because(format_args!("container {name} is held to {}", grant.limit))
         }
@@ -151,6 +162,20 @@ mod tests {
         assert!(ready(&with_limit, Some(&granting("an earlier pod"))).starts_with("False NotEnforced"));
         let unconverted = pod(&json!({ "gpu-fraction": "0.5" }), Some("a"), &running);
         assert!(ready(&unconverted, None).ends_with("set schedulerName: kai-scheduler"));
+    }
+
+    #[test]
+    fn an_edit_that_is_not_in_force_leaves_the_pod_enforced_and_says_why() {
+        let mut node = granting("uid");
+        node.status.as_mut().unwrap().grants[0].note = Some("no room".into());
+        for (limit, reason, message) in
+            [("2Gi", "NotAsAsked", "no room"), ("2GB", "InvalidAnnotation", "write 2G or 2Gi")]
+        {
+            let pod = pod(&json!({ LIMIT: limit }), Some("a"), &json!({ "running": {} }));
+            let conditions = describe(&pod, DEFAULT_PREFIX, Some(&node), None, Timestamp::now()).1.conditions;
+            assert_eq!([&conditions[0].reason, &conditions[1].reason], ["Enforced", reason]);
+            assert!(conditions[1].message.ends_with(message));
+        }
     }
 
     #[test]

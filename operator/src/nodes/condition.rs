@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use aliquot_crds::{
     GpuNode, Reason,
-    condition::{self, NODE_READY, READY},
+    condition::{self, NODE_READY, READY, Verdict},
 };
 use k8s_openapi::{
     api::core::v1::{Node, NodeCondition, Pod},
@@ -15,6 +15,7 @@ use k8s_openapi::{
 /// The condition to write, or `None` if the node already has it.
 pub(super) fn change(
     node: &Node,
+    bad_label: Option<Verdict>,
     gpu_node: Option<&GpuNode>,
     agents: &[Arc<Pod>],
     now: Timestamp,
@@ -24,10 +25,14 @@ pub(super) fn change(
     // An agent that is gone leaves its last report behind, so a good one counts only beside a ready pod.
     let believed =
         reported.filter(|reported| reported.status != "True" || agents.iter().any(|agent| is_ready(agent)));
-    let wanted = believed.cloned().unwrap_or_else(|| {
-        let advice = "the aliquot-agent pod on this node is not ready; see its events and log";
-        Reason::AgentNotReady.because(advice).into_condition(NODE_READY, &[], now)
-    });
+    let absent = || {
+        Reason::AgentNotReady
+            .because("the aliquot-agent pod on this node is not ready; see its events and log")
+    };
+    let wanted = match (bad_label, believed) {
+        (None, Some(believed)) => believed.clone(),
+        (verdict, _) => verdict.unwrap_or_else(absent).into_condition(NODE_READY, &[], now),
+    };
 
     let current = node
         .status
@@ -75,7 +80,7 @@ mod tests {
         };
         let agents: Vec<Arc<Pod>> =
             pod_ready.into_iter().map(|ready| Arc::new(pod(ready).unwrap())).collect();
-        change(node, gpu_node.as_ref(), &agents, Timestamp::now())
+        change(node, None, gpu_node.as_ref(), &agents, Timestamp::now())
     }
 
     #[test]

@@ -1,6 +1,7 @@
 //! Keeps a `GpuNode` for each selected node, and the node condition that KAI waits for.
 
 mod condition;
+mod settings;
 
 use std::sync::Arc;
 
@@ -60,18 +61,21 @@ async fn reconcile(node: Arc<Node>, context: Arc<Context>) -> kube::Result<Actio
     let agents = filled(&context.agents).await.state_filter(|agent| node_of(agent) == Some(&name));
     let gpu_nodes = Api::<GpuNode>::all(context.client.clone());
 
-    if !config.is_some_and(|config| config.spec.selects(node.labels())) {
+    let Some(config) = config.filter(|config| config.spec.selects(node.labels())) else {
         // Without our GpuNode, a condition of this name is another operator's.
         if gpu_node.is_some() {
             withdraw(context.client.clone(), &name).await?;
         }
         return Ok(Action::await_change());
-    }
-    if gpu_node.is_none() {
-        let fields = json!({ "metadata": { "ownerReferences": [node.owner_ref(&())] }, "spec": {} });
+    };
+    let (spec, bad_label) = settings::resolve(&config.spec.fractioning_agent, node.labels());
+    if gpu_node.as_ref().is_none_or(|gpu_node| gpu_node.spec != spec) {
+        let fields = json!({ "metadata": { "ownerReferences": [node.owner_ref(&())] }, "spec": spec });
         cluster::apply(&gpu_nodes, &name, fields).await?;
     }
-    if let Some(condition) = condition::change(&node, gpu_node.as_deref(), &agents, Timestamp::now()) {
+    if let Some(condition) =
+        condition::change(&node, bad_label, gpu_node.as_deref(), &agents, Timestamp::now())
+    {
         tracing::info!(
             node = name,
             status = condition.status,

@@ -18,7 +18,7 @@ use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
-use crate::{Assets, Gpus, Run, host, until};
+use crate::{Assets, Gpus, Run, gpus::SIMULATED_DEVICES, host, until};
 
 const NAMESPACES: &str = include_str!("../../cluster/namespaces.sh");
 
@@ -186,6 +186,13 @@ impl Cluster {
     pub fn signal(&self, daemon: &str, signal: &str) -> anyhow::Result<()> {
         let pid = fs::read_to_string(self.folder.join(format!("{daemon}.pid")))?;
         self.command("busybox").args(["kill", "-s", signal, pid.trim()]).read().map(drop)
+    }
+
+    /// Sends a request of e2e/sim/src/protocol.rs to the first node's simulated driver.
+    pub fn ask_driver(&self, request: &Value) -> anyhow::Result<String> {
+        self.node_command(1, self.assets.path("sim/gpu-sim"))
+            .args(["ask", SIMULATED_DEVICES, &request.to_string()])
+            .read()
     }
 
     pub fn restart_containerd(&self, node: u32) -> anyhow::Result<()> {

@@ -1,6 +1,10 @@
 //! The checks that need a real GPU. Each runs in pods, on a real cluster, through the chart.
 
+mod enforcement;
+mod frameworks;
 mod nvml;
+mod overhead;
+mod paths;
 mod sharing;
 mod table;
 
@@ -14,8 +18,17 @@ use self::{nvml::NvmlWatch, table::Table};
 
 type Check = fn(&Rig, &mut Table) -> anyhow::Result<()>;
 
-const CHECKS: [(&str, Check); 2] =
-    [("time-slicing", sharing::time_slicing), ("sm-sharing", sharing::sm_sharing)];
+const CHECKS: [(&str, Check); 9] = [
+    ("time-slicing", sharing::time_slicing),
+    ("sm-sharing", sharing::sm_sharing),
+    ("paths", paths::run),
+    ("frameworks", frameworks::run),
+    ("import", enforcement::import),
+    ("resize", enforcement::resize),
+    ("watchdog", enforcement::watchdog),
+    ("eviction", enforcement::eviction),
+    ("overhead", overhead::run),
+];
 
 /// A cluster on the machine's GPU, with NVML watching from outside it.
 struct Rig {

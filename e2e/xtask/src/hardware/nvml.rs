@@ -15,6 +15,9 @@ pub(super) struct NvmlWatch(RefCell<(Child, BufReader<ChildStdout>)>);
 pub(super) struct Usage {
     /// The most at any sample since the last question.
     pub(super) peak: u64,
+    pub(super) now: u64,
+    /// All that is in use on the card, by anyone.
+    pub(super) card: u64,
 }
 
 impl NvmlWatch {
@@ -42,6 +45,10 @@ impl NvmlWatch {
         )?;
         let mut answer = String::new();
         answers.read_line(&mut answer)?;
-        Ok(Usage { peak: figure(&answer, "peak_mib")? })
+        Ok(Usage {
+            peak: figure(&answer, "peak_mib")?,
+            now: figure(&answer, "now_mib")?,
+            card: figure(&answer, "card_mib")?,
+        })
     }
 }

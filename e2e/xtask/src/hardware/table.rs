@@ -22,6 +22,7 @@ impl Table {
         passed: bool,
     ) {
         let result = if passed { "ok" } else { "FAILED" };
+        eprintln!("  {what}: {measured} ({result})");
         self.rows.push([
             self.check.into(),
             what.to_string(),
@@ -39,6 +40,10 @@ impl Table {
         goal: &T,
     ) {
         self.row(what, measured, goal, measured == goal);
+    }
+
+    pub(super) fn at_most(&mut self, what: impl fmt::Display, measured: u64, most: u64) {
+        self.row(what, measured, format_args!("at most {most}"), measured <= most);
     }
 
     pub(super) fn all_passed(&self) -> bool {

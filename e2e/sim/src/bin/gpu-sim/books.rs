@@ -7,7 +7,7 @@ use std::{
 };
 
 use gpu_sim::{
-    protocol::{MIB, Machine, RESERVED},
+    protocol::{Fault, MIB, Machine, RESERVED},
     rm::{INVALID, OUT_OF_MEMORY, Status},
 };
 
@@ -17,6 +17,8 @@ pub(crate) struct Books {
     clients: BTreeMap<u32, Client>,
     last_client: u32,
     allocations: Vec<Allocation>,
+    /// The (soft, hard) limits of r615, by GPU and the cgroup's inode.
+    pub(crate) limits: BTreeMap<(u32, u64), (u64, u64)>,
 }
 
 struct Client {
@@ -29,6 +31,8 @@ struct Client {
 pub(crate) struct Allocation {
     gpu: u32,
     pub(crate) bytes: u64,
+    /// Memory from before a cgroup had a limit is never charged to it.
+    charged_to: Option<u64>,
     /// Oldest first, each with its own copy of the tag. NVML gives the memory to the first that is a handle.
     holders: Vec<(Holder, u32)>,
 }
@@ -47,6 +51,7 @@ impl Books {
             clients: BTreeMap::new(),
             last_client: 0xC1D0_0000,
             allocations: vec![],
+            limits: BTreeMap::new(),
         }
     }
 
@@ -65,11 +70,18 @@ impl Books {
         self.clients.get(&client).and_then(|client| client.devices.get(&device)).copied().ok_or(INVALID)
     }
 
-    pub(crate) fn allocate(&mut self, gpu: u32, bytes: u64, holder: Holder) -> Result<(), Status> {
-        if bytes > self.heap_and_free(gpu)[1] {
+    pub(crate) fn allocate(
+        &mut self,
+        gpu: u32,
+        bytes: u64,
+        holder: Holder,
+        cgroup: u64,
+    ) -> Result<(), Status> {
+        if bytes > self.figures(gpu, cgroup)[2] {
             return Err(OUT_OF_MEMORY);
         }
-        self.allocations.push(Allocation { gpu, bytes, holders: vec![(holder, 0)] });
+        let charged_to = self.limits.contains_key(&(gpu, cgroup)).then_some(cgroup);
+        self.allocations.push(Allocation { gpu, bytes, charged_to, holders: vec![(holder, 0)] });
         Ok(())
     }
 
@@ -102,18 +114,33 @@ impl Books {
         self.release(|holder| holder == Holder::Handle { client, handle });
     }
 
-    pub(crate) fn heap_and_free(&mut self, gpu: u32) -> [u64; 2] {
-        self.notice_closes();
-        let heap = self.machine.gpu_mebibytes * MIB - RESERVED;
+    /// The total, heap and free memory that a process in this cgroup sees.
+    pub(crate) fn figures(&mut self, gpu: u32, cgroup: u64) -> [u64; 3] {
+        let charged = self.charged(gpu, cgroup);
+        let hard = self
+            .limits
+            .get(&(gpu, cgroup))
+            .filter(|_| !self.machine.has(Fault::IgnoresLimits))
+            .map_or(u64::MAX, |limit| limit.1);
+        let total = self.machine.gpu_mebibytes * MIB;
+        let used: u64 = self
+            .allocations
+            .iter()
+            .filter(|allocation| allocation.gpu == gpu)
+            .map(|allocation| allocation.bytes)
+            .sum();
         [
-            heap,
-            heap - self
-                .allocations
-                .iter()
-                .filter(|allocation| allocation.gpu == gpu)
-                .map(|allocation| allocation.bytes)
-                .sum::<u64>(),
+            total.min(hard),
+            (total - RESERVED).min(hard),
+            (total - RESERVED - used).min(hard.saturating_sub(charged)),
         ]
+    }
+
+    pub(crate) fn charged(&mut self, gpu: u32, cgroup: u64) -> u64 {
+        self.notice_closes();
+        let charged =
+            |allocation: &&Allocation| allocation.gpu == gpu && allocation.charged_to == Some(cgroup);
+        self.allocations.iter().filter(charged).map(|allocation| allocation.bytes).sum()
     }
 
     pub(crate) fn processes(&mut self, gpu: u32) -> Vec<(u32, u64)> {

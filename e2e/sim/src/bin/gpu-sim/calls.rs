@@ -1,7 +1,7 @@
 //! The kernel module's answers to `ioctl`.
 
 use gpu_sim::{
-    protocol::{MIB, RESERVED},
+    protocol::MIB,
     rm::{
         ALLOC, CLIENT_CLASS, CONTROL, DEVICE_CLASS, DUP, EXPORT, FREE, HEAP_FREE, HEAP_SIZE, IMPORT, INVALID,
         MEMORY_FIGURES, SHARE, SUBDEVICE_CLASS, Status, TOTAL_RAM, VIDEO_MEMORY_CLASS,
@@ -60,7 +60,12 @@ fn alloc(
         VIDEO_MEMORY_CLASS => {
             let size = caller.read(params + 64, 2)?;
             let bytes = join(size[0], size[1]).checked_next_multiple_of(2 * MIB).ok_or(INVALID)?;
-            books.allocate(books.gpu_of(client, parent)?, bytes, Holder::Handle { client, handle })?;
+            books.allocate(
+                books.gpu_of(client, parent)?,
+                bytes,
+                Holder::Handle { client, handle },
+                caller.cgroup()?,
+            )?;
             caller.write(params + 64, &[narrow(bytes), narrow(bytes >> 32)])
         }
         _ => Ok(()),
@@ -79,10 +84,10 @@ fn control(
     let exported = |fd| caller.description(fd).map(|description| Holder::Exported { description });
     match (command, length * 4) {
         (MEMORY_FIGURES, 1028) => {
-            let [heap, free] = books.heap_and_free(books.gpu_of(client, object)?);
+            let [total, heap, free] = books.figures(books.gpu_of(client, object)?, caller.cgroup()?);
             let count = params[0] as usize;
             for pair in params[1..].chunks_mut(2).take(count) {
-                let figures = [(TOTAL_RAM, heap + RESERVED), (HEAP_SIZE, heap), (HEAP_FREE, free)];
+                let figures = [(TOTAL_RAM, total), (HEAP_SIZE, heap), (HEAP_FREE, free)];
                 pair[1] = figures
                     .into_iter()
                     .find(|figure| figure.0 == pair[0])

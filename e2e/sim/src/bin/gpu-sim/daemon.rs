@@ -18,7 +18,7 @@ use gpu_sim::protocol::{Machine, Request};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use serde_json::json;
 
-use crate::{books::Books, calls, notifications};
+use crate::{books::Books, calls, limits, notifications};
 
 struct Driver {
     books: Mutex<Books>,
@@ -62,6 +62,25 @@ impl Driver {
                 drop(stream);
                 notifications::serve(&listener, |caller| calls::answer(&mut self.books(), caller));
                 return Ok(());
+            }
+            Request::Limits { gpu, cgroup, set } => {
+                json!(limits::answer(
+                    &mut self.books(),
+                    &rustix::net::sockopt::socket_peercred(&stream)?,
+                    gpu,
+                    &cgroup,
+                    set
+                ))
+            }
+            Request::Reserved => json!(self.books().limits.values().map(|limit| limit.0).sum::<u64>()),
+            Request::Change(fields) => {
+                let machine = &mut self.books().machine;
+                let mut changed = json!(machine);
+                for (name, value) in fields {
+                    changed[name] = value;
+                }
+                *machine = serde_json::from_value(changed)?;
+                json!(())
             }
             Request::Describe => json!(self.books().machine),
             Request::Processes { gpu } => json!(self.books().processes(gpu)),

@@ -75,6 +75,10 @@ fn converse(mut stream: &UnixStream, (state, client_left): &(Mutex<State>, Condv
         ["get_server_list"] => {
             lock().server.iter().try_for_each(|server| writeln!(stream, "{}", server.id()))?;
         }
+        ["terminate_client", _, client] => {
+            println!("Terminated client {client}");
+            writeln!(stream, "0")?;
+        }
         ["quit", "-t", seconds] => {
             drop(client_left.wait_timeout_while(lock(), Duration::from_secs(seconds.parse()?), |state| {
                 state.clients > 0

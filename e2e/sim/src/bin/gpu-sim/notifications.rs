@@ -6,7 +6,7 @@ use std::{
     mem,
     os::{
         fd::{AsRawFd, OwnedFd},
-        unix::fs::FileExt,
+        unix::fs::{FileExt, MetadataExt},
     },
 };
 
@@ -37,6 +37,12 @@ impl Caller {
 
     pub(crate) fn pid(&self) -> Result<u32, Status> {
         self.field("status", "Tgid:")
+    }
+
+    /// The inode of the caller's cgroup.
+    pub(crate) fn cgroup(&self) -> Result<u64, Status> {
+        let path: String = self.field("cgroup", "0::")?;
+        Ok(fs::metadata(format!("/sys/fs/cgroup{path}")).or(Err(INVALID))?.ino())
     }
 
     /// Which opening of the control device a descriptor refers to.

@@ -1,63 +1,43 @@
-//! The node's GPUs, as NVML reports them. NVML blocks, so it has a thread of its own.
+//! The node's GPUs and driver, and whether a limit could hold on them.
 
-use std::{thread, time::Duration};
+use std::{convert::Infallible, time::Duration};
 
 use aliquot_crds::{GpuUuid, Mebibytes, Reason, condition::Verdict, gpu_node::Gpu};
-use anyhow::{Context, bail};
 use nvml_wrapper::{Nvml, error::NvmlError};
-use tokio::sync::mpsc;
 
-use super::node::Shared;
+use crate::agent::Agent;
 
 /// The guard knows the kernel driver's interface from this branch on.
 const OLDEST_DRIVER: u32 = 535;
-const INTERVAL: Duration = Duration::from_secs(10);
+const INTERVAL: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Inventory {
-    pub(super) driver_version: String,
+pub(in crate::agent) struct Inventory {
+    pub(in crate::agent) driver_version: String,
     /// With nothing booked.
-    pub(super) gpus: Vec<Gpu>,
+    pub(in crate::agent) gpus: Vec<Gpu>,
     /// Why no limit can be held here, although NVML works.
-    pub(super) fault: Option<Verdict>,
+    pub(in crate::agent) fault: Option<Verdict>,
 }
 
 impl Inventory {
-    pub(super) fn gpu(&self, uuid: &GpuUuid) -> Option<&Gpu> {
+    pub(in crate::agent) fn gpu(&self, uuid: &GpuUuid) -> Option<&Gpu> {
         self.gpus.iter().find(|gpu| &gpu.uuid == uuid)
     }
 }
 
-pub(super) async fn run(node: Shared) -> anyhow::Result<()> {
-    let (sender, mut readings) = mpsc::channel(1);
-    thread::Builder::new().name("nvml".into()).spawn(move || {
-        let mut nvml = None;
-        while sender.blocking_send(read_with(&mut nvml)).is_ok() {
-            thread::sleep(INTERVAL);
-        }
-    })?;
-    while let Some(reading) = readings.recv().await {
-        let reading = reading.map_err(|error| {
+pub(in crate::agent) async fn keep_inventory(agent: &Agent) -> Infallible {
+    loop {
+        let reading = agent.nvml.call(read).await.map_err(|error| {
             Reason::NvmlUnavailable.because(format_args!(
                 "{error:#}; check the node's NVIDIA driver, and that spec.runtimeClassName names the NVIDIA runtime"
             ))
         });
-        if node.lock().driver != reading {
-            node.update(|node| node.driver = reading);
+        if agent.node.lock().driver != reading {
+            agent.node.update(|node| node.driver = reading);
         }
+        tokio::time::sleep(INTERVAL).await;
     }
-    bail!("the NVML thread ended")
-}
-
-/// After a failure the library is loaded anew, as it must be once a driver has been replaced.
-fn read_with(loaded: &mut Option<Nvml>) -> anyhow::Result<Inventory> {
-    let nvml = loaded
-        .take()
-        .map_or_else(Nvml::init, Ok)
-        .map_err(|error| anyhow::anyhow!("cannot load NVML: {error}"))?;
-    let inventory = read(&nvml).context("cannot read the GPUs from NVML")?;
-    *loaded = Some(nvml);
-    Ok(inventory)
 }
 
 fn read(nvml: &Nvml) -> anyhow::Result<Inventory> {
@@ -110,14 +90,9 @@ fn fault(driver_version: &str, gpus: &[Gpu], in_mig_mode: &[u32]) -> Option<Verd
 }
 
 #[cfg(test)]
-pub(super) mod tests {
+mod tests {
     use super::*;
-
-    pub(in crate::agent) fn gpu(index: u32, mebibytes: u64) -> Gpu {
-        let uuid = format!("GPU-00000000-0000-0000-0000-{index:012}").parse().unwrap();
-        let memory = Mebibytes(mebibytes);
-        Gpu { uuid, index, model: "H100".into(), memory, allocatable: memory, booked: Mebibytes(0) }
-    }
+    use crate::agent::nvml::tests::gpu;
 
     #[test]
     fn a_node_on_which_no_limit_can_hold_says_why() {

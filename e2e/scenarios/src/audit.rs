@@ -1,0 +1,69 @@
+//! Containers that the runtime starts without asking us.
+
+use testbed::{Cluster, Pod, Run, figure};
+
+use crate::shared::{Admin, Outcome, whole_cluster};
+
+fn total(pod: &Pod<'_>) -> anyhow::Result<u64> {
+    figure(&pod.shell("probe info")?, "total_mib")
+}
+
+/// Starts a fractional pod and a plain one while the agent is frozen, so that containerd gives up on it.
+fn start_behind_the_agents_back<'a>(cluster: &'a Cluster, name: &str) -> anyhow::Result<[Pod<'a>; 2]> {
+    let pid = cluster.agent_pid()?;
+    cluster.on_node(&format!("kill -STOP {pid}"))?;
+    let start = |plan: testbed::PodPlan<'a>| plan.bound().start();
+    let pods = start(cluster.pod(name).limit("1Gi"))
+        .and_then(|pod| Ok((total(&pod)?, pod, start(cluster.pod("plain"))?)));
+    cluster.on_node(&format!("kill -CONT {pid}"))?;
+    let (total, pod, plain) = pods?;
+    assert_eq!(total, 81440, "NRI failed open");
+    Ok([pod, plain])
+}
+
+#[test]
+fn a_container_that_started_without_its_limit_is_restarted_with_it() -> Outcome {
+    let cluster = whole_cluster();
+    let [pod, plain] = start_behind_the_agents_back(&cluster, "slipped-through")?;
+    assert!(pod.event("NotEnforced")?.contains("stopped to start again"));
+    pod.wait_for_container("runs again", |status| {
+        status["restartCount"] == 1 && status["state"]["running"].is_object()
+    })?;
+    assert_eq!((total(&pod)?, plain.restarts()?), (1024, 0));
+    pod.fraction("Enforced")?;
+    cluster.wait_until_ready()
+}
+
+#[test]
+fn with_retroactive_enforcement_off_it_is_only_reported() -> Outcome {
+    let cluster = whole_cluster();
+    cluster.install(&["--set", "fractioningAgent.retroactiveEnforcement=false"])?;
+    cluster.wait_for_setting("retroactiveEnforcement", "Report")?;
+    let [pod, _] = start_behind_the_agents_back(&cluster, "tolerated")?;
+    assert!(pod.event("NotEnforced")?.contains("because retroactiveEnforcement is off"));
+    pod.fraction("NotEnforced")?;
+    assert_eq!((total(&pod)?, pod.restarts()?), (81440, 0));
+    drop(pod);
+    cluster.install(&["--reset-values"])
+}
+
+#[test]
+fn a_container_older_than_the_installation_is_only_reported_also_by_later_agents() -> Outcome {
+    let cluster = whole_cluster();
+    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
+    cluster.wait_until_uninstalled()?;
+    let pod = cluster.pod("elder").limit("1Gi").bound().start()?;
+    let mut probe = pod.probe(&["create 4000"])?;
+    cluster.install(&[])?;
+    assert!(pod.event("NotEnforced")?.contains("older than this installation"));
+
+    cluster.replace_daemon("aliquot-agent")?;
+    cluster.pod("witness").limit("1Gi").start()?.unguarded_probe(&["create 2000"])?.wait_until_killed()?;
+    probe.take(&["release"])?;
+    assert!(
+        pod.fraction("NotEnforced")?["status"]["conditions"][0]["message"]
+            .to_string()
+            .contains("older than this installation")
+    );
+    Ok(())
+}

@@ -1,0 +1,134 @@
+//! Proof before Ready, and the Driver back end. The r615 here is a simulation, written from NVIDIA's documents.
+
+use anyhow::ensure;
+use serde_json::json;
+use testbed::{Cluster, figure, until};
+
+use crate::{
+    resizing::wait_for_total,
+    shared::{Admin, Outcome, whole_cluster},
+};
+
+/// Replaces the node's driver, as an upgrade would, and waits for the agent's verdict on the new one.
+fn with_driver(
+    cluster: &Cluster,
+    version: &str,
+    faults: &[&str],
+    backend: Option<&str>,
+) -> anyhow::Result<String> {
+    cluster.ask_driver(&json!({ "Change": { "driver_version": version, "faults": faults } }))?;
+    until(&format!("driver {version} has the back end {backend:?}"), || {
+        let status = cluster.get("gpunode/node1")?["status"].take();
+        let ready = &status["conditions"][0];
+        ensure!(
+            status["driverVersion"] == version
+                && status["backend"].as_str() == backend
+                && ready["reason"] != "AgentNotReady",
+            "{status}"
+        );
+        Ok(ready["message"].as_str().unwrap().into())
+    })
+}
+
+fn restore(cluster: &Cluster) -> Outcome {
+    with_driver(cluster, "580.0.0", &[], Some("Guard"))?;
+    cluster.wait_until_ready()
+}
+
+fn reserved_mebibytes(cluster: &Cluster) -> anyhow::Result<u64> {
+    Ok(cluster.ask_driver(&json!("Reserved"))?.parse::<u64>()? >> 20)
+}
+
+#[test]
+fn a_driver_on_which_no_cap_holds_takes_the_node_out_of_service() -> Outcome {
+    let cluster = whole_cluster();
+    let message = with_driver(&cluster, "590.0.0", &["BypassesLibc"], None)?;
+    assert!(
+        message.contains("does not hold on driver 590.0.0: an allocation above the cap was granted"),
+        "{message}"
+    );
+    cluster.node_condition(Some("ProofFailed"))?;
+    assert!(
+        cluster
+            .pod("unprotected")
+            .limit("1Gi")
+            .bound()
+            .create()?
+            .refusal()?
+            .contains("the node cannot hold a limit")
+    );
+
+    assert!(with_driver(&cluster, "591.0.0", &["MigMode"], None)?.contains("GPU 0 is in MIG mode"));
+    restore(&cluster)
+}
+
+#[test]
+fn a_proof_is_remembered_so_a_full_card_does_not_keep_a_new_agent_from_being_ready() -> Outcome {
+    let cluster = whole_cluster();
+    let hog = cluster.pod("hog").start()?;
+    let mut filler = hog.probe(&["context 0", "alloc 80900", "context 1", "alloc 80900"])?;
+    cluster.replace_daemon("aliquot-agent")?;
+
+    // A full card refuses any allocation, which proves nothing about a cap.
+    assert!(
+        with_driver(&cluster, "581.0.0", &[], None)?.contains("no GPU gives 160Mi to a program with no cap")
+    );
+    filler.take(&["free"])?;
+    drop(filler);
+    restore(&cluster)
+}
+
+#[test]
+fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcome {
+    let cluster = whole_cluster();
+    with_driver(&cluster, "615.0.0", &[], Some("Driver"))?;
+    cluster.wait_until_ready()?;
+    let pod = cluster.pod("on-r615").request("1Gi").limit("2Gi").start()?;
+    assert_eq!(pod.shell("echo $NVIDIA_GPU_MEMORY_REQUEST $NVIDIA_GPU_MEMORY_LIMIT")?, "1024 2048");
+    assert_eq!(reserved_mebibytes(&cluster)?, 1024);
+    let mut probe = pod.unguarded_probe(&["context"])?;
+    assert_eq!(probe.ask("alloc 2000")?, "refused");
+
+    pod.edit(&[("gpu-memory.limit", "4Gi")])?;
+    wait_for_total(&mut probe, 4096)?;
+    probe.take(&["alloc 2000"])?;
+    // The driver takes no limit below the use, so the use stands in for it until that has fallen.
+    cluster.replace_daemon("aliquot-agent")?;
+    pod.edit(&[("gpu-memory.limit", "1Gi")])?;
+    wait_for_total(&mut probe, 2518)?;
+    probe.take(&["free"])?;
+    wait_for_total(&mut probe, 1024)?;
+    drop(probe);
+    drop(pod);
+    assert_eq!(reserved_mebibytes(&cluster)?, 0, "the reservation went before the cgroup did");
+
+    cluster.ask_driver(&json!({ "Change": { "faults": ["DropsLimits"] } }))?;
+    let dropped = cluster.pod("limit-dropped").limit("1Gi").spec("restartPolicy", "Never".into()).create()?;
+    let status = dropped.wait_for_container("fails to start", |status| {
+        status["state"]["terminated"]["reason"] == "StartError"
+    })?;
+    assert!(status.to_string().contains("the driver accepted the limit, but does not show it"), "{status}");
+
+    cluster.set_on_node("backend", Some("Guard"))?;
+    with_driver(&cluster, "615.0.0", &[], Some("Guard"))?;
+    assert_eq!(
+        cluster.pod("guarded-on-r615").limit("1Gi").start()?.shell("echo $NVIDIA_GPU_MEMORY_LIMIT")?,
+        ""
+    );
+    cluster.set_on_node("backend", None)?;
+    restore(&cluster)
+}
+
+#[test]
+fn on_r615_each_back_end_stands_in_for_the_other() -> Outcome {
+    let cluster = whole_cluster();
+    with_driver(&cluster, "615.1.0", &["IgnoresLimits"], Some("Guard"))?;
+    assert!(
+        with_driver(&cluster, "615.2.0", &["BypassesLibc"], Some("Driver"))?.contains("the guard has not")
+    );
+    cluster.wait_until_ready()?;
+    let pod = cluster.pod("driver-alone").limit("1Gi").start()?;
+    assert_eq!(figure::<u64>(&pod.shell("test ! -e /etc/ld.so.preload && probe fill")?, "held_mib")?, 448);
+    drop(pod);
+    restore(&cluster)
+}

@@ -1,0 +1,88 @@
+//! Guaranteed requests and burstable limits, on a GPU that can give 81440 MiB.
+
+use serde_json::json;
+use testbed::figure;
+
+use crate::shared::{Admin, Outcome, whole_cluster};
+
+#[test]
+fn a_request_is_taken_back_from_the_burster_with_the_lowest_priority() -> Outcome {
+    let cluster = whole_cluster();
+    cluster.apply(&json!({ "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": { "name": "low" }, "value": -10 }).to_string())?;
+    let burster = |name| cluster.pod(name).request("1Gi").limit("80Gi");
+    let pods = [
+        burster("cheap").spec("priorityClassName", "low".into()),
+        burster("dear"),
+        cluster.pod("engine").limit("16Gi"),
+    ];
+    let [cheap, dear, engine] = pods.map(testbed::PodPlan::create);
+    let (cheap, dear, engine) = (cheap?, dear?, engine?);
+    [&cheap, &dear, &engine].into_iter().try_for_each(testbed::Pod::wait_until_running)?;
+
+    let mut claimant = engine.probe(&["context"])?;
+    let alone = claimant.ask("info")?;
+    let (mut notebook, kernel) = (cheap.probe(&["create 100"])?, cheap.probe(&["create 20000"])?);
+    let mut large = dear.probe(&["context"])?;
+    assert_eq!(
+        figure::<u64>(&large.ask("info")?, "free_mib")?,
+        81440 - 20100 - 2 * 518,
+        "a burster is shown what the card has"
+    );
+    large.ask("fill")?;
+    assert_eq!(
+        claimant.ask("info")?,
+        alone,
+        "with request equal to limit, neighbours change nothing that it sees"
+    );
+
+    claimant.take(&[&format!("alloc {}", figure::<u64>(&alone, "free_mib")? * 95 / 100)])?;
+    kernel.wait_until_killed()?;
+    notebook.take(&["release"])?;
+    large.take(&["free"])?;
+    assert!(cheap.event("GpuMemoryEvicted")?.contains("held 20100Mi, above its request of 1Gi"));
+    assert!(engine.event("GpuMemoryReclaimed")?.contains("within its request of 16Gi"));
+    assert_eq!((cheap.restarts()?, dear.events("GpuMemoryEvicted")?.len()), (0, 0));
+    Ok(())
+}
+
+#[test]
+fn nobody_is_evicted_for_a_burst_for_a_lie_or_where_eviction_only_reports() -> Outcome {
+    let cluster = whole_cluster();
+    let first = cluster.pod("first").request("1Gi").limit("80Gi").start()?;
+    let second = cluster.pod("second").request("1Gi").limit("80Gi").start()?;
+    let (mut late, mut burst) = (second.probe(&["context"])?, first.probe(&["context"])?);
+    burst.ask("fill")?;
+    assert_eq!(late.ask("alloc 2048")?, "refused", "beyond its request it gets only what is free");
+
+    // Claim number 100, for 4 GiB. The agent answers in the limits file.
+    let forge = r"printf '\144\0\0\0\0\0\0\0\0\0\0\0\1\0\0\0' | dd of=/run/aliquot/ledger bs=1 seek=24 conv=notrunc 2>&1";
+    second.shell(&format!(
+        "{forge}; until [ $(od -An -td8 -j32 -N8 /run/aliquot/limits) = 100 ]; do sleep 0.1; done"
+    ))?;
+
+    cluster.set_on_node("eviction", Some("Report"))?;
+    assert_eq!(late.ask("alloc 400")?, "refused");
+    assert!(first.event("GpuMemoryEvicted")?.contains("eviction only reports on this node"));
+    assert_eq!(burst.ask("alloc 64")?, "refused", "the burster is still there");
+    cluster.set_on_node("eviction", None)
+}
+
+#[test]
+fn requests_that_kai_fits_but_the_card_cannot_are_reported_and_evict_nobody() -> Outcome {
+    let cluster = whole_cluster();
+    let (first, second) =
+        (cluster.pod("half").limit("40Gi").start()?, cluster.pod("other-half").limit("40Gi").start()?);
+    let message = cluster.gpu_node_condition("Overbooked")?;
+    assert!(
+        message.contains("add up to 80Gi, but it can give only 81440Mi")
+            && message.ends_with("lower one by 480Mi"),
+        "{message}"
+    );
+
+    let mut early = first.probe(&["create 40960"])?;
+    assert_eq!(second.probe(&[])?.ask("create 40960")?, "refused");
+    early.take(&["release"])?;
+    assert_eq!(cluster.events("reason=Overbooked")?, [message]);
+    drop(second);
+    cluster.gpu_node_condition("WithinCapacity").map(drop)
+}

@@ -1,0 +1,132 @@
+//! Editing the annotations of a running pod.
+
+use anyhow::ensure;
+use serde_json::Value;
+use testbed::{Cluster, Pod, Session, figure, until};
+
+use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+
+const REQUEST: &str = "gpu-memory.request";
+const LIMIT: &str = "gpu-memory.limit";
+
+pub(crate) fn wait_for_total(probe: &mut Session, mebibytes: u64) -> Outcome {
+    until(&format!("the process sees {mebibytes} MiB"), || {
+        let info = probe.ask("info")?;
+        ensure!(figure::<u64>(&info, "total_mib")? == mebibytes, "it sees {info}");
+        Ok(())
+    })
+}
+
+/// Waits until the fraction's Granted condition has this text in its message, and returns the fraction.
+fn granted(cluster: &Cluster, pod: &Pod<'_>, text: &str) -> anyhow::Result<Value> {
+    until(&format!("the fraction says {text:?}"), || {
+        let fraction = cluster.get(&format!("gpufraction/{}", pod.name))?;
+        let condition = &fraction["status"]["conditions"][1];
+        ensure!(
+            condition["message"].as_str().is_some_and(|message| message.contains(text)),
+            "it says {condition}"
+        );
+        Ok(fraction)
+    })
+}
+
+#[test]
+fn a_higher_limit_reaches_a_running_process_and_lasts_through_restarts() -> Outcome {
+    let cluster = whole_cluster();
+    let pod = cluster
+        .pod("grower")
+        .limit("1Gi")
+        .container("command", ["sh", "-c", "mkfifo /tmp/end; cat /tmp/end"].into())
+        .start()?;
+    let mut probe = pod.probe(&["context"])?;
+    pod.edit(&[(REQUEST, "3Gi"), (LIMIT, "4Gi")])?;
+    wait_for_total(&mut probe, 4096)?;
+    probe.take(&["alloc 3000"])?;
+    drop(probe);
+
+    cluster.replace_daemon("aliquot-agent")?;
+    _ = pod.shell("echo >/tmp/end");
+    pod.wait_for_container("runs again", |status| {
+        status["restartCount"] == 1 && status["state"]["running"].is_object()
+    })?;
+    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 4096);
+    assert_eq!(pod.fraction("Enforced")?["status"]["containers"][0]["request"], "3Gi");
+    assert_eq!(pod.events("GpuMemoryResized")?.len(), 1, "it never went back to the first limit");
+    Ok(())
+}
+
+#[test]
+fn a_lower_limit_binds_new_allocations_and_kills_nothing() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("shrinker").request("1Gi").limit("4Gi").start()?;
+    let mut probe = pod.probe(&["context", "alloc 2000"])?;
+    pod.edit(&[(LIMIT, "1Gi")])?;
+    wait_for_total(&mut probe, 1024)?;
+    assert_eq!(probe.ask("alloc 2")?, "refused");
+    granted(&cluster, &pod, "stays until it frees it")?;
+
+    // The watchdog still goes by 4Gi: it ends only the process that passes that.
+    pod.unguarded_probe(&["create 3000"])?.wait_until_killed()?;
+    probe.take(&["free"])?;
+    granted(&cluster, &pod, "is in force")?;
+    pod.unguarded_probe(&["create 1000"])?.wait_until_killed()?;
+    probe.take(&["alloc 2"])
+}
+
+#[test]
+fn a_higher_request_waits_for_unbooked_room_and_the_fraction_says_so() -> Outcome {
+    let cluster = whole_cluster();
+    let (pod, neighbour) =
+        (cluster.pod("hopeful").limit("4Gi").start()?, cluster.pod("in-the-way").limit("70Gi").start()?);
+    pod.edit(&[(REQUEST, "20Gi"), (LIMIT, "20Gi")])?;
+    let fraction = granted(&cluster, &pod, "the request needs 16Gi more")?;
+    assert_eq!(
+        [&fraction["spec"]["containers"][0]["request"], &fraction["status"]["containers"][0]["request"]],
+        ["20Gi", "4Gi"]
+    );
+    assert_eq!(fraction["status"]["conditions"][1]["reason"], "NotAsAsked");
+    let mut probe = pod.probe(&["context"])?;
+    wait_for_total(&mut probe, 4096)?;
+    drop(neighbour);
+    wait_for_total(&mut probe, 20480)
+}
+
+#[test]
+fn a_bad_edit_changes_nothing_and_a_good_one_rescues_a_refused_pod() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("typo").limit("1GB").bound().create()?;
+    pod.refusal()?;
+    pod.edit(&[(LIMIT, "1Gi")])?;
+    pod.wait_until_running()?;
+    pod.edit(&[(LIMIT, "2GB")])?;
+    assert_eq!(granted(&cluster, &pod, "write 2G or 2Gi")?["status"]["conditions"][0]["reason"], "Enforced");
+    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
+    Ok(())
+}
+
+#[test]
+fn a_damaged_grant_is_rebuilt_with_its_resize_and_kills_nothing() -> Outcome {
+    let cluster = whole_cluster();
+    let pod = cluster.pod("damaged").request("1Gi").limit("2Gi").start()?;
+    let mut probe = pod.probe(&["context"])?;
+    pod.edit(&[(LIMIT, "8Gi")])?;
+    wait_for_total(&mut probe, 8192)?;
+    probe.take(&["alloc 6000"])?;
+    pod.edit(&[(LIMIT, "4Gi")])?;
+    wait_for_total(&mut probe, 4096)?;
+
+    cluster.on_node(
+        "cd /var/lib/aliquot/grants; for grant in */grant.json; do echo '{' >$grant; done; mkdir stray",
+    )?;
+    cluster.replace_daemon("aliquot-agent")?;
+    assert_eq!(
+        granted(&cluster, &pod, "stays until it frees it")?["status"]["containers"][0]["limit"],
+        "4Gi"
+    );
+    // By the time that the watchdog has caught this one, it has seen the first pod above its limit twice too.
+    cluster.pod("witness").limit("1Gi").start()?.unguarded_probe(&["create 2000"])?.wait_until_killed()?;
+    probe.take(&["free"])?;
+    granted(&cluster, &pod, "is in force")?;
+    assert!(!cluster.on_node("ls /var/lib/aliquot/grants")?.contains("stray"));
+    Ok(())
+}

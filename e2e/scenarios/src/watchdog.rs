@@ -1,0 +1,62 @@
+//! Programs that go round the guard.
+
+use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+
+#[test]
+fn the_largest_processes_are_ended_until_the_container_fits() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("offender").limit("1Gi").start()?;
+    let plain = cluster.pod("no-fraction").start()?;
+    let mut bystander = plain.probe(&["create 3000"])?;
+    let (mut small, large) = (pod.unguarded_probe(&["create 400"])?, pod.unguarded_probe(&["create 2000"])?);
+
+    large.wait_until_killed()?;
+    let event = pod.event("GpuMemoryOverLimit")?;
+    assert!(
+        event.contains("held 2400Mi of GPU-")
+            && event.contains("above its limit of 1Gi; 1 of its GPU processes"),
+        "{event}"
+    );
+    small.take(&["release"])?;
+    bystander.take(&["release"])?;
+    assert_eq!(pod.restarts()?, 0);
+    Ok(())
+}
+
+#[test]
+fn an_mps_client_is_detached_before_it_is_ended() -> Outcome {
+    let cluster = whole_cluster();
+    let pod = cluster.pod("mps-offender").limit("1Gi").mode("sm-sharing").start()?;
+    let detached = || {
+        anyhow::Ok(
+            cluster
+                .kubectl("logs --namespace=aliquot daemonset/aliquot-mps")?
+                .matches("Terminated client")
+                .count(),
+        )
+    };
+    let before = detached()?;
+    pod.unguarded_probe(&["context", "alloc 2000"])?.wait_until_killed()?;
+    assert_eq!(detached()?, before + 1);
+    Ok(())
+}
+
+#[test]
+fn a_node_label_makes_the_watchdog_only_report() -> Outcome {
+    let cluster = whole_cluster();
+    let pod = cluster.pod("reported").limit("1Gi").start()?;
+    cluster.set_on_node("watchdog", Some("Report"))?;
+    let mut offender = pod.unguarded_probe(&["create 2000"])?;
+    assert!(pod.event("GpuMemoryOverLimit")?.ends_with("the watchdog only reports on this node"));
+    offender.take(&["create 2"])?;
+
+    cluster.kubectl("label node node1 --overwrite aliquot.dev/watchdog=off")?;
+    assert!(
+        cluster.node_condition(Some("InvalidNodeLabel"))?["message"]
+            .to_string()
+            .contains("write Enforce or Report")
+    );
+    cluster.set_on_node("watchdog", None)?;
+    offender.wait_until_killed()?;
+    cluster.wait_until_ready()
+}

@@ -1,0 +1,90 @@
+//! Who holds what on each GPU at one moment.
+
+use std::{cmp::Reverse, collections::BTreeMap};
+
+use aliquot_crds::{GpuUuid, Mebibytes};
+use nvml_wrapper::{
+    Nvml, enums::device::UsedGpuMemory, error::NvmlError, struct_wrappers::device::ProcessInfo,
+};
+
+use crate::agent::processes::containers_of;
+
+const LISTING_ATTEMPTS: usize = 3;
+
+pub(in crate::agent) struct GpuSample {
+    pub(in crate::agent) uuid: GpuUuid,
+    pub(in crate::agent) free: Mebibytes,
+    pub(super) used: Mebibytes,
+    pub(in crate::agent) processes: Vec<ProcessSample>,
+}
+
+pub(in crate::agent) struct ProcessSample {
+    pub(super) pid: u32,
+    pub(super) containers: Vec<String>,
+    pub(super) used: Mebibytes,
+}
+
+impl GpuSample {
+    pub(in crate::agent) fn used_by(&self, container_id: &str) -> Mebibytes {
+        self.processes_of(container_id).map(|process| process.used).sum()
+    }
+
+    /// The container's largest processes, as few as hold `amount` together, and what they hold.
+    pub(in crate::agent) fn largest_holding(
+        &self,
+        container_id: &str,
+        amount: Mebibytes,
+    ) -> (Vec<u32>, Mebibytes) {
+        let mut processes: Vec<_> = self.processes_of(container_id).collect();
+        processes.sort_by_key(|process| Reverse(process.used));
+        let (mut pids, mut held) = (vec![], Mebibytes(0));
+        for process in processes {
+            if held < amount {
+                pids.push(process.pid);
+                held = [held, process.used].into_iter().sum();
+            }
+        }
+        (pids, held)
+    }
+
+    pub(in crate::agent) fn unaccounted(&self) -> Mebibytes {
+        self.used.saturating_sub(self.processes.iter().map(|process| process.used).sum())
+    }
+
+    fn processes_of(&self, container_id: &str) -> impl Iterator<Item = &ProcessSample> {
+        self.processes.iter().filter(move |process| process.containers.iter().any(|id| id == container_id))
+    }
+}
+
+pub(in crate::agent) fn sample(nvml: &Nvml) -> anyhow::Result<Vec<GpuSample>> {
+    let mut gpus = vec![];
+    for index in 0..nvml.device_count()? {
+        let device = nvml.device_by_index(index)?;
+        let listed =
+            [list(|| device.running_compute_processes())?, list(|| device.running_graphics_processes())?];
+        // A process that both computes and draws is in both lists, with its whole use in each.
+        let bytes_by_pid: BTreeMap<_, _> = (listed.into_iter().flatten())
+            .filter_map(|process| match process.used_gpu_memory {
+                UsedGpuMemory::Used(bytes) => Some((process.pid, bytes)),
+                UsedGpuMemory::Unavailable => None,
+            })
+            .collect();
+        let mebibytes = Mebibytes::from_bytes_rounding_down;
+        let process =
+            |(pid, bytes)| ProcessSample { pid, containers: containers_of(pid), used: mebibytes(bytes) };
+        let memory = device.memory_info()?;
+        gpus.push(GpuSample {
+            uuid: device.uuid()?.parse()?,
+            free: mebibytes(memory.free),
+            used: mebibytes(memory.used),
+            processes: bytes_by_pid.into_iter().map(process).collect(),
+        });
+    }
+    Ok(gpus)
+}
+
+/// A list can grow between the call that sizes it and the call that fills it.
+fn list(listing: impl Fn() -> Result<Vec<ProcessInfo>, NvmlError>) -> Result<Vec<ProcessInfo>, NvmlError> {
+    let mut attempts = (1..LISTING_ATTEMPTS).map(|_| listing());
+    attempts.find(|result| !matches!(result, Err(NvmlError::InsufficientSize(_)))).unwrap_or_else(&listing)
+}

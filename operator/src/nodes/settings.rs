@@ -1,0 +1,89 @@
+//! One node's settings: the config object's, overridden by the node's labels for a careful rollout.
+
+use std::collections::BTreeMap;
+
+use aliquot_crds::{
+    Reason,
+    condition::Verdict,
+    config::AgentConfig,
+    gpu_node::{BackendChoice, GpuNodeSpec, Response},
+};
+
+const BACKENDS: &[(&str, BackendChoice)] =
+    &[("Auto", BackendChoice::Auto), ("Driver", BackendChoice::Driver), ("Guard", BackendChoice::Guard)];
+const RESPONSES: &[(&str, Response)] = &[("Enforce", Response::Enforce), ("Report", Response::Report)];
+
+/// The settings, and what is wrong with a label. A misspelt label may have meant Report, so it ends nothing.
+pub(super) fn resolve(
+    config: &AgentConfig,
+    labels: &BTreeMap<String, String>,
+) -> (GpuNodeSpec, Option<Verdict>) {
+    let backend = choose(labels, "aliquot.dev/backend", BACKENDS, config.backend);
+    let watchdog = choose(labels, "aliquot.dev/watchdog", RESPONSES, config.watchdog);
+    let eviction = choose(labels, "aliquot.dev/eviction", RESPONSES, config.eviction);
+    let problem = backend.as_ref().err().or(watchdog.as_ref().err()).or(eviction.as_ref().err()).cloned();
+    let spec = GpuNodeSpec {
+        backend: backend.unwrap_or(config.backend),
+        watchdog: watchdog.unwrap_or(Response::Report),
+        eviction: eviction.unwrap_or(Response::Report),
+        retroactive_enforcement: if config.retroactive_enforcement {
+            Response::Enforce
+        } else {
+            Response::Report
+        },
+    };
+    (spec, problem)
+}
+
+fn choose<T: Copy>(
+    labels: &BTreeMap<String, String>,
+    key: &str,
+    choices: &[(&str, T)],
+    default: T,
+) -> Result<T, Verdict> {
+    let Some(value) = labels.get(key) else { return Ok(default) };
+    choices.iter().find(|choice| choice.0.eq_ignore_ascii_case(value)).map(|choice| choice.1).ok_or_else(
+        || {
+            let names: Vec<_> = choices.iter().map(|choice| choice.0).collect();
+            Reason::InvalidNodeLabel
+                .because(format_args!("the node's label {key} is {value:?}; write {}", names.join(" or ")))
+        },
+    )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn with(labels: &[(&str, &str)]) -> (GpuNodeSpec, Option<Verdict>) {
+        let config = AgentConfig {
+            eviction: Response::Report,
+            retroactive_enforcement: false,
+            ..AgentConfig::default()
+        };
+        resolve(
+            &config,
+            &labels.iter().map(|(key, value)| (format!("aliquot.dev/{key}"), (*value).into())).collect(),
+        )
+    }
+
+    #[test]
+    fn a_label_in_any_case_overrides_the_config() {
+        let (spec, problem) = with(&[("backend", "guard"), ("eviction", "Enforce")]);
+        let (enforce, report) = (Response::Enforce, Response::Report);
+        let expected = GpuNodeSpec {
+            backend: BackendChoice::Guard,
+            watchdog: enforce,
+            eviction: enforce,
+            retroactive_enforcement: report,
+        };
+        assert_eq!((spec, problem), (expected, None));
+    }
+
+    #[test]
+    fn a_misspelt_label_only_reports_and_names_the_choices() {
+        let (spec, problem) = with(&[("watchdog", "report-only")]);
+        assert_eq!(spec.watchdog, Response::Report);
+        assert!(problem.unwrap().message.ends_with("write Enforce or Report"));
+    }
+}

@@ -34,6 +34,9 @@ def with_torch(name: str) -> Workload:
         return left @ right
 
     def from_graph() -> torch.Tensor:
+        # A graph holds only addresses. Using its inputs here keeps them from being freed under it.
+        left.copy_(torch.from_numpy(LEFT))
+        right.copy_(torch.from_numpy(RIGHT))
         result.zero_()
         graph.replay()
         return result

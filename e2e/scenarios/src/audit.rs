@@ -2,7 +2,7 @@
 
 use testbed::{Cluster, Pod, Run, figure};
 
-use crate::shared::{Admin, Outcome, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 fn total(pod: &Pod<'_>) -> anyhow::Result<u64> {
     figure(&pod.shell("probe info")?, "total_mib")
@@ -10,7 +10,7 @@ fn total(pod: &Pod<'_>) -> anyhow::Result<u64> {
 
 /// Starts a fractional pod and a plain one while the agent is frozen, so that containerd gives up on it.
 fn start_behind_the_agents_back<'a>(cluster: &'a Cluster, name: &str) -> anyhow::Result<[Pod<'a>; 2]> {
-    let pid = cluster.agent_pid()?;
+    let pid = cluster.first_process(&cluster.daemon_pod("aliquot-agent")?)?;
     cluster.on_node(&format!("kill -STOP {pid}"))?;
     let start = |plan: testbed::PodPlan<'a>| plan.bound().start();
     let pods = start(cluster.pod(name).limit("1Gi"))
@@ -23,7 +23,7 @@ fn start_behind_the_agents_back<'a>(cluster: &'a Cluster, name: &str) -> anyhow:
 
 #[test]
 fn a_container_that_started_without_its_limit_is_restarted_with_it() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let [pod, plain] = start_behind_the_agents_back(&cluster, "slipped-through")?;
     assert!(pod.event("NotEnforced")?.contains("stopped to start again"));
     pod.wait_for_container("runs again", |status| {
@@ -36,7 +36,7 @@ fn a_container_that_started_without_its_limit_is_restarted_with_it() -> Outcome 
 
 #[test]
 fn with_retroactive_enforcement_off_it_is_only_reported() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     cluster.install(&["--set", "fractioningAgent.retroactiveEnforcement=false"])?;
     cluster.wait_for_setting("retroactiveEnforcement", "Report")?;
     let [pod, _] = start_behind_the_agents_back(&cluster, "tolerated")?;
@@ -49,7 +49,7 @@ fn with_retroactive_enforcement_off_it_is_only_reported() -> Outcome {
 
 #[test]
 fn a_container_older_than_the_installation_is_only_reported_also_by_later_agents() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
     cluster.wait_until_uninstalled()?;
     let pod = cluster.pod("elder").limit("1Gi").bound().start()?;

@@ -2,12 +2,9 @@
 
 use anyhow::ensure;
 use serde_json::json;
-use testbed::{Cluster, figure, until};
+use testbed::{Cluster, Pod, figure, until};
 
-use crate::{
-    resizing::wait_for_total,
-    shared::{Admin, Outcome, whole_cluster},
-};
+use crate::shared::{Admin, Outcome, cluster};
 
 /// Replaces the node's driver, as an upgrade would, and waits for the agent's verdict on the new one.
 fn with_driver(
@@ -35,13 +32,21 @@ fn restore(cluster: &Cluster) -> Outcome {
     cluster.wait_until_ready()
 }
 
+fn wait_for_drivers_limit(pod: &Pod<'_>, mebibytes: u64) -> Outcome {
+    until(&format!("the driver's limit is {mebibytes} MiB"), || {
+        let info = pod.unguarded_probe(&[])?.ask("info")?;
+        ensure!(figure::<u64>(&info, "total_mib")? == mebibytes, "a new process sees {info}");
+        Ok(())
+    })
+}
+
 fn reserved_mebibytes(cluster: &Cluster) -> anyhow::Result<u64> {
     Ok(cluster.ask_driver(&json!("Reserved"))?.parse::<u64>()? >> 20)
 }
 
 #[test]
 fn a_driver_on_which_no_cap_holds_takes_the_node_out_of_service() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let message = with_driver(&cluster, "590.0.0", &["BypassesLibc"], None)?;
     assert!(
         message.contains("does not hold on driver 590.0.0: an allocation above the cap was granted"),
@@ -64,7 +69,7 @@ fn a_driver_on_which_no_cap_holds_takes_the_node_out_of_service() -> Outcome {
 
 #[test]
 fn a_proof_is_remembered_so_a_full_card_does_not_keep_a_new_agent_from_being_ready() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let hog = cluster.pod("hog").start()?;
     let mut filler = hog.probe(&["context 0", "alloc 80900", "context 1", "alloc 80900"])?;
     cluster.replace_daemon("aliquot-agent")?;
@@ -80,7 +85,7 @@ fn a_proof_is_remembered_so_a_full_card_does_not_keep_a_new_agent_from_being_rea
 
 #[test]
 fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     with_driver(&cluster, "615.0.0", &[], Some("Driver"))?;
     cluster.wait_until_ready()?;
     let pod = cluster.pod("on-r615").request("1Gi").limit("2Gi").start()?;
@@ -90,14 +95,14 @@ fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcom
     assert_eq!(probe.ask("alloc 2000")?, "refused");
 
     pod.edit(&[("gpu-memory.limit", "4Gi")])?;
-    wait_for_total(&mut probe, 4096)?;
+    wait_for_drivers_limit(&pod, 4096)?;
     probe.take(&["alloc 2000"])?;
     // The driver takes no limit below the use, so the use stands in for it until that has fallen.
     cluster.replace_daemon("aliquot-agent")?;
     pod.edit(&[("gpu-memory.limit", "1Gi")])?;
-    wait_for_total(&mut probe, 2518)?;
+    wait_for_drivers_limit(&pod, 2518)?;
     probe.take(&["free"])?;
-    wait_for_total(&mut probe, 1024)?;
+    wait_for_drivers_limit(&pod, 1024)?;
     drop(probe);
     drop(pod);
     assert_eq!(reserved_mebibytes(&cluster)?, 0, "the reservation went before the cgroup did");
@@ -121,7 +126,7 @@ fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcom
 
 #[test]
 fn on_r615_each_back_end_stands_in_for_the_other() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     with_driver(&cluster, "615.1.0", &["IgnoresLimits"], Some("Guard"))?;
     assert!(
         with_driver(&cluster, "615.2.0", &["BypassesLibc"], Some("Driver"))?.contains("the guard has not")

@@ -3,11 +3,11 @@
 use serde_json::json;
 use testbed::figure;
 
-use crate::shared::{Admin, Outcome, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 #[test]
 fn a_request_is_taken_back_from_the_burster_with_the_lowest_priority() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     cluster.apply(&json!({ "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": { "name": "low" }, "value": -10 }).to_string())?;
     let burster = |name| cluster.pod(name).request("1Gi").limit("80Gi");
     let pods = [
@@ -47,7 +47,7 @@ fn a_request_is_taken_back_from_the_burster_with_the_lowest_priority() -> Outcom
 
 #[test]
 fn nobody_is_evicted_for_a_burst_for_a_lie_or_where_eviction_only_reports() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let first = cluster.pod("first").request("1Gi").limit("80Gi").start()?;
     let second = cluster.pod("second").request("1Gi").limit("80Gi").start()?;
     let (mut late, mut burst) = (second.probe(&["context"])?, first.probe(&["context"])?);
@@ -69,7 +69,7 @@ fn nobody_is_evicted_for_a_burst_for_a_lie_or_where_eviction_only_reports() -> O
 
 #[test]
 fn requests_that_kai_fits_but_the_card_cannot_are_reported_and_evict_nobody() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let (first, second) =
         (cluster.pod("half").limit("40Gi").start()?, cluster.pod("other-half").limit("40Gi").start()?);
     let message = cluster.gpu_node_condition("Overbooked")?;

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use serde_json::json;
 use testbed::{Run, figure, until};
 
-use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 #[test]
 fn the_gpu_node_shows_the_driver_and_each_gpu() -> Outcome {
@@ -42,7 +42,7 @@ fn the_config_schema_refuses_what_the_daemons_could_not_use() {
 
 #[test]
 fn the_daemons_get_the_drivers_files_and_nothing_else_of_the_machine() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pid: u32 = figure(&cluster.kubectl("logs --namespace=aliquot daemonset/aliquot-mps")?, "pid")?;
     let programs = cluster.on_node(&format!("ls /proc/{pid}/root/usr/bin"))?.replace('\n', " ");
     assert_eq!(
@@ -54,7 +54,7 @@ fn the_daemons_get_the_drivers_files_and_nothing_else_of_the_machine() -> Outcom
 
 #[test]
 fn a_node_that_cannot_hold_limits_says_why_and_kai_waits_for_it() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let upgrade = |value: &str| {
         let arguments = ["upgrade", "aliquot", "--namespace=aliquot", "--set", value];
         cluster.command("helm").args(arguments).arg(cluster.assets().path("chart")).read()
@@ -77,7 +77,7 @@ fn a_node_that_cannot_hold_limits_says_why_and_kai_waits_for_it() -> Outcome {
 
 #[test]
 fn a_deleted_daemon_set_returns_and_a_new_operator_writes_nothing() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let old = cluster.daemon_pod("aliquot-agent")?["metadata"]["uid"].take();
     cluster.kubectl("delete --namespace=aliquot daemonset/aliquot-agent")?;
     until("a new agent runs", || {
@@ -98,7 +98,7 @@ fn a_deleted_daemon_set_returns_and_a_new_operator_writes_nothing() -> Outcome {
 
 #[test]
 fn uninstalling_removes_the_node_condition_and_leaves_running_pods_capped() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pod = cluster.pod("outlives-chart").limit("1Gi").start()?;
     cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
     cluster.wait_until_uninstalled()?;

@@ -4,7 +4,7 @@ use anyhow::ensure;
 use serde_json::json;
 use testbed::{PROBE_IMAGE, annotation_key, figure, until, workspace};
 
-use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 /// A CUDA context takes 518 MiB, and the probe allocates in steps of 64.
 const fn fill_of(limit: u64) -> u64 {
@@ -13,7 +13,7 @@ const fn fill_of(limit: u64) -> u64 {
 
 #[test]
 fn two_pods_share_one_gpu_each_held_to_its_own_limit() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     for (mode, context, mps) in [("time-slicing", 518, 0), ("sm-sharing", 516, 1)] {
         let small = cluster.pod("small").limit("4Gi").mode(mode).start()?;
         let large = cluster.pod("large").limit("8Gi").mode(mode).running("probe hold 7000").start()?;
@@ -155,7 +155,7 @@ fn a_pod_that_fits_no_gpu_says_why_it_waits() -> Outcome {
 
 #[test]
 fn the_example_pods_run_with_their_image_swapped() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     for entry in std::fs::read_dir(workspace().join("deploy/examples"))? {
         let path = entry?.path();
         let example = cluster

@@ -6,7 +6,7 @@ use aliquot_image::Image;
 use serde_json::json;
 use testbed::{Packages, Run, Source, figure, workspace};
 
-use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 /// With no other export, `dlsym`, `cuGetProcAddress` and every CUDA call are the system's own.
 #[test]
@@ -87,26 +87,26 @@ fn root_in_the_container_cannot_rewrite_its_limit() -> Outcome {
 
 #[test]
 fn a_musl_program_and_a_static_one_run_as_without_us() -> Outcome {
-    let musl = Packages::in_workspace()
-        .unpacked(Source::Debian("bookworm", &["musl", "musl-dev"]))?
-        .join("usr/lib/x86_64-linux-musl");
+    let musl = Packages::in_workspace().unpacked(Source::Debian("bookworm", &["musl", "musl-dev"]))?;
+    let (start, libc) = ("usr/lib/x86_64-linux-musl/crt1.o", "lib/x86_64-linux-musl/libc.so");
     let mut compile = Command::new("cc");
     compile.args([
         "-nostdlib",
-        "-Wl,--dynamic-linker=/musl/libc.so",
+        &format!("-Wl,--dynamic-linker=/musl/{libc}"),
         "-o",
         "hello",
-        "crt1.o",
-        "libc.so",
         "-xc",
         "-",
+        "-xnone",
+        start,
+        libc,
     ]);
     compile
         .current_dir(&musl)
         .feed(r#"int puts(const char *); int main(void) { return puts("musl") < 0; }"#)?;
     let cluster = cluster();
     let pod = cluster.pod("musl").limit("1Gi").mount(musl, "/musl").start()?;
-    assert_eq!(pod.shell("/musl/hello 2>&1; busybox echo static 2>&1")?, "musl\nstatic");
+    assert_eq!(pod.shell("cd /musl; ./hello 2>&1; busybox echo static 2>&1")?, "musl\nstatic");
     Ok(())
 }
 
@@ -124,7 +124,7 @@ fn a_program_finds_its_process_as_it_would_without_us() -> Outcome {
 fn an_images_own_preloaded_libraries_still_load_and_it_needs_no_driver() -> Outcome {
     const IMAGE: &str = "aliquot.local/own-preload:dev";
     let cluster = cluster();
-    let (mut image, archive) = (Image::new(IMAGE), workspace().join("target/clusters/test/own-preload.tar"));
+    let (mut image, archive) = (Image::new(IMAGE), workspace().join("target/clusters/own-preload.tar"));
     let probe = workspace().join("target/release/probe");
     for (source, name) in
         [(&*probe, "probe"), (Path::new("/bin/cat"), "cat"), (&cluster.assets().path("bin/busybox"), "sleep")]
@@ -139,7 +139,8 @@ fn an_images_own_preloaded_libraries_still_load_and_it_needs_no_driver() -> Outc
     image.write(&archive)?;
     cluster.node_command(1, "ctr").args(["--namespace=k8s.io", "images", "import"]).arg(archive).read()?;
 
-    let own = |name| cluster.pod(name).limit("1Gi").container("image", IMAGE.into());
+    let own =
+        |name| cluster.pod(name).limit("1Gi").container("image", IMAGE.into()).running("sleep infinity");
     let without_driver =
         own("own-preload-no-gpu").bound().spec("schedulerName", "default-scheduler".into()).start()?;
     let maps = without_driver.exec().args(["cat", "/proc/self/maps"]).read()?;
@@ -162,7 +163,7 @@ fn an_images_own_preloaded_libraries_still_load_and_it_needs_no_driver() -> Outc
 
 #[test]
 fn without_the_guard_on_the_node_creation_is_refused_and_running_containers_keep_theirs() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let running = cluster.pod("has-guard").limit("1Gi").start()?;
     cluster.on_node("rm /var/lib/aliquot/libaliquot_guard.so")?;
     let refusal = cluster.pod("lacks-guard").limit("1Gi").create()?.refusal();

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use testbed::{Pod, figure, until};
 
-use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 /// The guard's count on each GPU, as nvidia-smi in the container shows it.
 fn used(pod: &Pod<'_>) -> anyhow::Result<String> {
@@ -75,7 +75,7 @@ fn host_memory_is_not_charged() -> Outcome {
 
 #[test]
 fn each_gpu_of_a_container_has_the_whole_limit() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pod = cluster.pod("two-gpus").limit("2Gi").annotate("gpu-fraction-num-devices", "2").start()?;
     let mut probe = pod.probe(&["context 0", "alloc 1530", "context 1", "alloc 1000"])?;
     assert_eq!(probe.ask("alloc 532")?, "refused");
@@ -85,7 +85,7 @@ fn each_gpu_of_a_container_has_the_whole_limit() -> Outcome {
 
 #[test]
 fn exported_memory_is_charged_once_until_its_descriptor_closes_and_the_node_reports_it() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pod = cluster.pod("exporter").limit("1Gi").start()?;
     let mut probe = pod.probe(&["create 1000", "export", "import", "release", "release"])?;
     assert_eq!((used(&pod)?.as_str(), probe.ask("create 100")?.as_str()), ("1000", "refused"));

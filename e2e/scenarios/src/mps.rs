@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use testbed::{Cluster, figure, until};
 
-use crate::shared::{Admin, Outcome, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 fn log(cluster: &Cluster) -> anyhow::Result<String> {
     cluster.kubectl("logs --namespace=aliquot daemonset/aliquot-mps")
@@ -11,7 +11,7 @@ fn log(cluster: &Cluster) -> anyhow::Result<String> {
 
 #[test]
 fn a_control_daemon_that_dies_is_restarted_and_running_containers_reach_the_new_one() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pod = cluster.pod("mps-client").limit("2Gi").mode("sm-sharing").start()?;
     for _ in 0..2 {
         let old: u32 = figure(&log(&cluster)?, "pid")?;
@@ -29,7 +29,7 @@ fn a_control_daemon_that_dies_is_restarted_and_running_containers_reach_the_new_
 
 #[test]
 fn mps_waits_for_its_clients_before_it_stops_and_sm_sharing_is_refused_while_it_is_down() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let client =
         cluster.pod("last-client").limit("2Gi").mode("sm-sharing").running("probe hold 64").start()?;
     client.log_with("held_mib")?;

@@ -2,14 +2,14 @@
 
 use anyhow::ensure;
 use serde_json::json;
-use testbed::{PROBE_IMAGE, figure, until};
+use testbed::{figure, until};
 
-use crate::shared::{Admin, Outcome, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 #[test]
 fn the_agent_registers_once_after_each_restart_of_containerd() -> Outcome {
     const RESTARTS: usize = 20;
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let agent = cluster.daemon_pod("aliquot-agent")?;
     let log_file =
         format!("/var/log/pods/aliquot_{}_*/agent/*.log", agent["metadata"]["name"].as_str().unwrap());
@@ -37,7 +37,7 @@ fn the_agent_registers_once_after_each_restart_of_containerd() -> Outcome {
 
 #[test]
 fn a_new_agent_keeps_the_grants_and_disturbs_no_container() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pod = cluster.pod("survivor").limit("2Gi").running("probe hold 512").start()?;
     pod.log_with("held_mib")?;
     pod.fraction("Enforced")?;
@@ -52,30 +52,30 @@ fn a_new_agent_keeps_the_grants_and_disturbs_no_container() -> Outcome {
 
 #[test]
 fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let connections = || {
         cluster.on_node("cat /var/log/pods/aliquot_aliquot-agent*/agent/*.log | grep -c 'connected to NRI'")
     };
-    // The kubelet restarts this container every few seconds, with or without an API server.
-    let container = json!([{ "name": "main", "image": PROBE_IMAGE, "command": ["probe", "info"] }]);
-    let pod = cluster.pod("restless").limit("1Gi").spec("containers", container).create()?;
+    let script = "probe info; trap exit TERM; sleep infinity & wait";
+    let pod =
+        cluster.pod("restless").limit("1Gi").container("command", ["sh", "-c", script].into()).start()?;
     pod.log_with("total_mib=1024")?;
-    let before = connections()?;
+    let (before, pid) = (connections()?, cluster.first_process(&pod.object()?)?);
 
     cluster.ask_driver(&json!({ "Change": { "faults": ["NvmlStalls"] } }))?;
     cluster.signal("api-server", "STOP")?;
-    let mut seen = std::collections::BTreeSet::new();
-    let restarted = until("it has run three more times", || {
-        let lines = cluster.on_node("cat /var/log/pods/default_restless_*/main/*.log")?;
-        seen.extend(lines.lines().map(String::from));
-        ensure!(seen.len() >= 5, "it has not");
-        Ok(())
+    // The length of the fault, not a wait for anything: by its end every task of the agent has run into it.
+    std::thread::sleep(std::time::Duration::from_secs(10));
+    // The kubelet restarts a container with or without an API server.
+    let second_run = cluster.on_node(&format!("kill {pid}")).and_then(|_| {
+        until("it has run again", || {
+            cluster.on_node("grep total_mib /var/log/pods/default_restless_*/main/1.log")
+        })
     });
     cluster.signal("api-server", "CONT")?;
     cluster.ask_driver(&json!({ "Change": { "faults": [] } }))?;
-    restarted?;
 
-    assert!(seen.iter().all(|line| line.contains("total_mib=1024")), "{seen:?}");
+    assert_eq!(figure::<u64>(&second_run?, "total_mib")?, 1024);
     assert_eq!(connections()?, before, "containerd drops a plugin that answers late");
     cluster.wait_until_ready()
 }

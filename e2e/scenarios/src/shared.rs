@@ -1,8 +1,11 @@
-//! The cluster that the tests share. It starts with the first of them and ends with the process.
+//! The clusters that the tests take turns on: one for each test thread. They end with the process.
 
 use std::{
     ops::Deref,
-    sync::{LazyLock, PoisonError, RwLock},
+    sync::{
+        Mutex,
+        atomic::{AtomicU32, Ordering},
+    },
 };
 
 use anyhow::{Context, ensure};
@@ -11,22 +14,39 @@ use testbed::{Assets, Cluster, Plan, Run, until};
 
 pub(crate) type Outcome = anyhow::Result<()>;
 
-pub(crate) const NODE_CONDITION: &str = "gpu-fractioning.nvidia.com/Ready";
+const NODE_CONDITION: &str = "gpu-fractioning.nvidia.com/Ready";
 
-static CLUSTER: LazyLock<RwLock<Cluster>> = LazyLock::new(|| {
-    let cluster = Cluster::start(Assets::in_workspace(), &Plan::named("test")).unwrap();
-    cluster.install(&[]).unwrap();
-    RwLock::new(cluster)
-});
+static IDLE: Mutex<Vec<Cluster>> = Mutex::new(vec![]);
+static STARTED: AtomicU32 = AtomicU32::new(0);
 
-/// For a test that only adds small pods, beside other such tests.
-pub(crate) fn cluster() -> impl Deref<Target = Cluster> {
-    CLUSTER.read().unwrap_or_else(PoisonError::into_inner)
+/// A cluster for one test alone, which must leave Aliquot Ready on it.
+pub(crate) struct Lease(Option<Cluster>);
+
+pub(crate) fn cluster() -> Lease {
+    let idle = IDLE.lock().unwrap().pop();
+    Lease(idle.or_else(|| {
+        let plan = Plan::named(&format!("test-{}", STARTED.fetch_add(1, Ordering::Relaxed)));
+        let cluster = Cluster::start(Assets::in_workspace(), &plan).unwrap();
+        cluster.install(&[]).unwrap();
+        Some(cluster)
+    }))
 }
 
-/// For a test that disturbs the node or needs whole GPUs. It must leave Aliquot Ready.
-pub(crate) fn whole_cluster() -> impl Deref<Target = Cluster> {
-    CLUSTER.write().unwrap_or_else(PoisonError::into_inner)
+impl Deref for Lease {
+    type Target = Cluster;
+
+    fn deref(&self) -> &Cluster {
+        self.0.as_ref().unwrap()
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        // One that a failed assertion left in any state is not used again.
+        if !std::thread::panicking() {
+            IDLE.lock().unwrap().extend(self.0.take());
+        }
+    }
 }
 
 pub(crate) trait Admin {
@@ -37,7 +57,8 @@ pub(crate) trait Admin {
     fn daemon_pod(&self, name: &str) -> anyhow::Result<Value>;
     /// Deletes that pod, and waits for its successor.
     fn replace_daemon(&self, name: &str) -> Outcome;
-    fn agent_pid(&self) -> anyhow::Result<String>;
+    /// The PID of the first process in a pod's first container.
+    fn first_process(&self, pod: &Value) -> anyhow::Result<String>;
     /// Waits until a condition of the `GpuNode` has this reason, and returns its message.
     fn gpu_node_condition(&self, reason: &str) -> anyhow::Result<String>;
     /// Sets or removes one of the node's `aliquot.dev` labels, and waits until the agent goes by it.
@@ -80,11 +101,12 @@ impl Admin for Cluster {
         })
     }
 
-    fn agent_pid(&self) -> anyhow::Result<String> {
-        let id = self.daemon_pod("aliquot-agent")?["status"]["containerStatuses"][0]["containerID"].take();
+    fn first_process(&self, pod: &Value) -> anyhow::Result<String> {
+        let id =
+            pod["status"]["containerStatuses"][0]["containerID"].as_str().context("it has no container")?;
         self.on_node(&format!(
-            "head -n 1 /sys/fs/cgroup/k8s.io/{}/cgroup.procs",
-            id.as_str().unwrap().trim_start_matches("containerd://")
+            "cat /run/containerd/*/k8s.io/{}/init.pid",
+            id.trim_start_matches("containerd://")
         ))
     }
 

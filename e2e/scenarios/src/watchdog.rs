@@ -1,6 +1,6 @@
 //! Programs that go round the guard.
 
-use crate::shared::{Admin, Outcome, cluster, whole_cluster};
+use crate::shared::{Admin, Outcome, cluster};
 
 #[test]
 fn the_largest_processes_are_ended_until_the_container_fits() -> Outcome {
@@ -25,7 +25,7 @@ fn the_largest_processes_are_ended_until_the_container_fits() -> Outcome {
 
 #[test]
 fn an_mps_client_is_detached_before_it_is_ended() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pod = cluster.pod("mps-offender").limit("1Gi").mode("sm-sharing").start()?;
     let detached = || {
         anyhow::Ok(
@@ -43,7 +43,7 @@ fn an_mps_client_is_detached_before_it_is_ended() -> Outcome {
 
 #[test]
 fn a_node_label_makes_the_watchdog_only_report() -> Outcome {
-    let cluster = whole_cluster();
+    let cluster = cluster();
     let pod = cluster.pod("reported").limit("1Gi").start()?;
     cluster.set_on_node("watchdog", Some("Report"))?;
     let mut offender = pod.unguarded_probe(&["create 2000"])?;

@@ -33,6 +33,7 @@ struct Cuda {
     /// The ordinals of the devices that have a context.
     contexts: Vec<usize>,
     mps: Option<UnixStream>,
+    total: Option<u64>,
 }
 
 static CUDA: Mutex<Option<Cuda>> = Mutex::new(None);
@@ -69,7 +70,7 @@ extern "C" fn cuInit(_flags: c_uint) -> c_int {
     let mut cuda = CUDA.lock().unwrap_or_else(PoisonError::into_inner);
     if cuda.is_none() {
         let client = Client::connect().ok().filter(|client| !client.devices.is_empty());
-        *cuda = client.map(|client| Cuda { client, contexts: vec![], mps: join_mps() });
+        *cuda = client.map(|client| Cuda { client, contexts: vec![], mps: join_mps(), total: None });
     }
     if cuda.is_some() { 0 } else { NO_DEVICE }
 }
@@ -109,10 +110,13 @@ extern "C" fn cuCtxSetCurrent(context: usize) -> c_int {
     0
 }
 
+/// Like the real library, it keeps the first total that it saw.
 #[unsafe(no_mangle)]
 extern "C" fn cuMemGetInfo_v2(free: &mut u64, total: &mut u64) -> c_int {
     on_device(None, |cuda, device| {
-        cuda.client.memory_figures(device, [HEAP_FREE, HEAP_SIZE]).map(|figures| [*free, *total] = figures)
+        let [free_now, total_now] = cuda.client.memory_figures(device, [HEAP_FREE, HEAP_SIZE])?;
+        (*free, *total) = (free_now, *cuda.total.get_or_insert(total_now));
+        Ok(())
     })
 }
 

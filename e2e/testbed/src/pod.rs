@@ -7,6 +7,9 @@ use serde_json::{Value, json};
 
 use crate::{Cluster, PROBE_IMAGE, Run, until};
 
+/// As a container's first process, `sleep` alone would ignore the signal to stop.
+const IDLE: &str = "trap exit TERM; sleep infinity & wait";
+
 pub struct PodPlan<'a> {
     cluster: &'a Cluster,
     manifest: Value,
@@ -53,7 +56,7 @@ impl Cluster {
                 "schedulerName": "kai-scheduler",
                 "terminationGracePeriodSeconds": 1,
                 "automountServiceAccountToken": false,
-                "containers": [{ "name": "main", "image": PROBE_IMAGE, "command": ["sleep", "infinity"] }],
+                "containers": [{ "name": "main", "image": PROBE_IMAGE, "command": ["sh", "-c", IDLE] }],
             },
         });
         PodPlan { cluster: self, manifest }

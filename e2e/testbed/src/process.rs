@@ -11,7 +11,7 @@ use anyhow::{Context, ensure};
 
 /// Generous, because it only decides how long a failure takes.
 pub(crate) const PATIENCE: Duration = Duration::from_secs(90);
-const POLL: Duration = Duration::from_millis(150);
+const POLL: Duration = Duration::from_millis(200);
 
 pub trait Run {
     /// Runs with its output shown.

@@ -6,7 +6,7 @@ use std::{
     process::Command,
 };
 
-use testbed::{Cluster, Packages, Plan, Run, Source, cargo, workspace};
+use testbed::{Packages, Run, Source, cargo, workspace};
 
 pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
     testbed::host::check()?;
@@ -21,10 +21,10 @@ pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
         )?;
         step("unit tests", &mut cargo("test --locked --release --workspace"))?;
     }
-    // The tests start the cluster that they share, and it ends with them; this waits until it is gone.
-    let mut tests = cargo("test --locked --release --workspace --test cluster -- --test-threads=4");
-    let result = step("cluster tests", tests.args(filters));
-    Cluster::find(assets, &Plan::named("test").folder).map_or(Ok(()), |cluster| cluster.stop()).and(result)
+    step(
+        "cluster tests",
+        cargo("test --locked --release --workspace --test cluster -- --test-threads=4").args(filters),
+    )
 }
 
 fn lint() -> anyhow::Result<()> {

@@ -93,9 +93,14 @@ impl Ledger {
 
     fn drop_unheld_blocks(&self) -> Result<(), Errno> {
         let device = File::open(self.paths.device, false)?;
-        let mut used = 0;
+        let (mut used, mut held_until) = (0, None);
         for (index, entry) in self.books.blocks().filter(|(_, entry)| entry.bytes.load(SeqCst) > 0) {
-            if Lock::is_held(device.fd(), self.byte_of(Block(index)))? {
+            // The kernel joins a holder's neighbouring locks, so one answer can cover many blocks.
+            let byte = self.byte_of(Block(index));
+            if held_until.is_none_or(|end| byte >= end) {
+                held_until = Lock::held_until(device.fd(), byte)?;
+            }
+            if held_until.is_some() {
                 used = index.saturating_add(1);
             } else {
                 entry.bytes.store(0, SeqCst);

@@ -53,13 +53,15 @@ impl Lock {
         }
     }
 
-    /// Whether any other description of the file has a lock on the byte.
-    pub(crate) fn is_held(fd: c_int, byte: u64) -> Result<bool, Errno> {
-        Ok(c_int::from(Self::Exclusive.request(fd, libc::F_OFD_GETLK, byte)?) != libc::F_UNLCK)
+    /// If another description of the file has a lock on the byte, the first byte after that lock.
+    pub(crate) fn held_until(fd: c_int, byte: u64) -> Result<Option<u64>, Errno> {
+        let found = Self::Exclusive.request(fd, libc::F_OFD_GETLK, byte)?;
+        Ok((c_int::from(found.l_type) != libc::F_UNLCK)
+            .then(|| found.l_start.saturating_add(found.l_len).cast_unsigned()))
     }
 
     #[expect(clippy::cast_possible_truncation, reason = "the lock types are 0, 1 and 2")]
-    fn request(self, fd: c_int, command: c_int, byte: u64) -> Result<c_short, Errno> {
+    fn request(self, fd: c_int, command: c_int, byte: u64) -> Result<libc::flock, Errno> {
         let kind = match self {
             Self::Shared => libc::F_RDLCK,
             Self::Exclusive => libc::F_WRLCK,
@@ -74,7 +76,7 @@ impl Lock {
         };
         // SAFETY: both commands take a pointer to one `flock`.
         checked(unsafe { libc::syscall(libc::SYS_fcntl, fd, command, &raw mut lock) })?;
-        Ok(lock.l_type)
+        Ok(lock)
     }
 }
 

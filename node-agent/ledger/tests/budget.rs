@@ -164,6 +164,19 @@ fn a_shared_block_is_charged_once_until_its_last_holder_goes() {
 }
 
 #[test]
+fn among_many_shared_blocks_exactly_the_unheld_ones_are_dropped() {
+    let container = Container::with_limit(1000);
+    let (mut process, fd) = (container.process(), container.descriptor());
+    process.charge(gpu(), 255).unwrap();
+    let share = |bit: u32| process.share(gpu(), 1 << bit, Tag::random().unwrap(), fd.as_raw_fd()).unwrap();
+    let blocks: Vec<_> = (0..8).map(share).collect();
+    for unheld in [0, 3, 4, 7] {
+        process.let_go(blocks[unheld], fd.as_raw_fd());
+    }
+    assert_eq!(process.used(gpu()), 0b0110_0110);
+}
+
+#[test]
 fn the_agent_reads_refusals_and_claims() {
     let container = Container::with_limit(100);
     let mut process = container.process();

@@ -103,13 +103,10 @@ impl Adjustment {
         self.mounts.push(Mount { destination, kind: "bind".into(), source, options });
     }
 
+    /// There is no way to unset a variable: containerd 2.1 drops a removal that no new value follows.
     pub fn set_env(&mut self, name: &str, value: String) {
-        self.remove_env(name);
-        self.env.push(Variable { name: name.into(), value });
-    }
-
-    pub fn remove_env(&mut self, name: &str) {
-        self.env.push(Variable { name: format!("-{name}"), value: String::new() });
+        let removal = Variable { name: format!("-{name}"), value: String::new() };
+        self.env.extend([removal, Variable { name: name.into(), value }]);
     }
 
     /// The hook runs before the container's program, and its failure fails the container.
@@ -121,9 +118,10 @@ impl Adjustment {
         &self.mounts
     }
 
-    /// The changes to the environment, in order. A name that starts with `-` is a removal.
+    /// The variables that are set.
     pub fn env(&self) -> impl Iterator<Item = (&str, &str)> {
-        self.env.iter().map(|variable| (variable.name.as_str(), variable.value.as_str()))
+        let set = self.env.iter().filter(|variable| !variable.name.starts_with('-'));
+        set.map(|variable| (variable.name.as_str(), variable.value.as_str()))
     }
 }
 

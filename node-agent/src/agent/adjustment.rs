@@ -83,18 +83,16 @@ fn set_variables(
     for (name, value) in variables {
         let present: Vec<_> =
             container.env.iter().filter_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).collect();
+        // One that we do not want cannot be removed, so it is emptied.
+        let Some(value) = value.or_else(|| present.first().map(|_| String::new())) else { continue };
         // The runtime replaces only the image's entry, and the pod's, which comes later, then wins.
         if let [_, .., last] = present[..] {
             ensure!(
-                value.as_deref() == Some(last),
+                value == last,
                 "both the image and the pod set {name}, and the pod's value would override ours; remove it from the container's env"
             );
         }
-        match value {
-            Some(value) => adjustment.set_env(name, value),
-            None if !present.is_empty() => adjustment.remove_env(name),
-            None => {}
-        }
+        adjustment.set_env(name, value);
     }
     Ok(())
 }
@@ -145,16 +143,12 @@ mod tests {
     }
 
     #[test]
-    fn the_assigned_gpus_replace_the_images_and_the_toolkits_variables_go() {
+    fn the_assigned_gpus_replace_the_images_and_the_toolkits_variables_are_emptied() {
         let container = with_env(&["NVIDIA_VISIBLE_DEVICES=all", "NVIDIA_GPU_MEMORY_LIMIT=99999"]);
         let adjustment = adjust(ComputeMode::TimeSlicing, &[GPU], &container).unwrap();
         assert_eq!(
             adjustment.env().collect::<Vec<_>>(),
-            [
-                ("-NVIDIA_GPU_MEMORY_LIMIT", ""),
-                ("-NVIDIA_VISIBLE_DEVICES", ""),
-                ("NVIDIA_VISIBLE_DEVICES", GPU)
-            ]
+            [("NVIDIA_GPU_MEMORY_LIMIT", ""), ("NVIDIA_VISIBLE_DEVICES", GPU)]
         );
     }
 

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::ensure;
-use testbed::{figure, until};
+use testbed::until;
 
 use super::{Rig, table::Table};
 
@@ -36,20 +36,24 @@ pub(super) fn resize(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let pod = rig.cluster.pod("resized").request("1Gi").limit("2Gi").start()?;
     let mut probe = pod.probe(&["context"])?;
     ensure!(probe.ask("alloc 3072")? == "refused", "the first limit does not hold");
-    for (limit, step, answer) in [(4096, "alloc 3072", "ok"), (1024, "alloc 2", "refused")] {
+    println!("At first: {}", probe.ask("info")?);
+    for (limit, step, answer) in [("4Gi", "alloc 3072", "ok"), ("1Gi", "alloc 2", "refused")] {
         let start = Instant::now();
-        pod.edit(&[("gpu-memory.limit", &format!("{limit}Mi"))])?;
-        until("the process sees its new limit", || {
-            ensure!(figure::<u64>(&probe.ask("info")?, "total_mib")? == limit, "it sees the old one");
+        pod.edit(&[("gpu-memory.limit", limit)])?;
+        until("the running process is held to its new limit", || {
+            ensure!(probe.ask(step)? == answer, "it is held to the old one");
             Ok(())
         })?;
         table.at_most(
-            format_args!("an edit to {limit}Mi reaches a running process, ms"),
+            format_args!("after an edit to {limit}, `{step}` is {answer} within, ms"),
             milliseconds_since(start),
             2000,
         );
-        table.equal(format_args!("then `{step}`"), probe.ask(step)?.as_str(), answer);
+        println!("At {limit}: {}", probe.ask("info")?);
     }
+    // The watchdog would have ended this process before it ends the other, if it went by the lower limit.
+    pod.unguarded_probe(&["context", "alloc 4096"])?.wait_until_killed()?;
+    table.equal("a process above its lowered limit lives on", probe.ask("free")?.as_str(), "ok");
     Ok(())
 }
 
@@ -73,7 +77,6 @@ pub(super) fn watchdog(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         );
         println!("{}", pod.event("GpuMemoryOverLimit")?);
     }
-    println!("{}", rig.cluster.kubectl("logs --namespace=aliquot daemonset/aliquot-agent --tail=4")?);
     Ok(())
 }
 
@@ -83,12 +86,8 @@ pub(super) fn eviction(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let mut running = claimant.probe(&["context"])?;
     for (what, step) in [("an allocation", "alloc 8192"), ("a new process's context", "context")] {
         let mut burst = burster.probe(&["context"])?;
-        table.row(
-            "a container bursts into the free room, MiB",
-            burst.ask("fill")?,
-            "the card",
-            burst.ask("alloc 64")? == "refused",
-        );
+        let held: u64 = testbed::figure(&burst.ask("fill")?, "held_mib")?;
+        table.row("a container with a request of 1Gi bursts to, MiB", held, "above 1024", held > 1024);
         let start = Instant::now();
         let answer = if step == "context" {
             claimant.session("probe shell")?.ask(step)?

@@ -1,0 +1,67 @@
+"""Times the CUDA driver's start, launches and allocations, in a new process for each turn."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from ctypes import byref, c_size_t, c_uint64, c_void_p
+from functools import partial
+
+from timing import microseconds, serve
+
+EMPTY_KERNEL = b".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry empty() { ret; }\n"
+
+
+def measure() -> None:
+    cuda = ctypes.CDLL("libcuda.so.1")
+    context, module, kernel, stream, graph, executable = (c_void_p() for _ in range(6))
+    pointer = c_uint64()
+
+    def check(*statuses: int) -> None:
+        if any(statuses):
+            raise RuntimeError(f"CUDA returned {statuses}")
+
+    started = time.perf_counter()
+    check(cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(byref(context), 0), cuda.cuCtxSetCurrent(context))
+    start = (time.perf_counter() - started) * 1e6
+
+    check(cuda.cuModuleLoadData(byref(module), EMPTY_KERNEL))
+    check(cuda.cuModuleGetFunction(byref(kernel), module, b"empty"), cuda.cuStreamCreate(byref(stream), 1))
+    launch = partial(cuda.cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
+    check(
+        launch(),
+        cuda.cuStreamBeginCapture_v2(stream, 0),
+        launch(),
+        cuda.cuStreamEndCapture(stream, byref(graph)),
+    )
+    check(cuda.cuGraphInstantiateWithFlags(byref(executable), graph, c_uint64()))
+    replay = partial(cuda.cuGraphLaunch, executable, stream)
+    check(replay())
+
+    def finish() -> None:
+        check(cuda.cuStreamSynchronize(stream))
+
+    def malloc_and_free() -> None:
+        check(cuda.cuMemAlloc_v2(byref(pointer), c_size_t(16 << 20)), cuda.cuMemFree_v2(pointer))
+
+    print(
+        f"start={start}",
+        f"kernel={microseconds(launch, 400, 21, finish)}",
+        f"graph={microseconds(replay, 400, 21, finish)}",
+        f"malloc={microseconds(malloc_and_free, 1, 201)}",
+    )
+
+
+def turn() -> str:
+    spawn = microseconds(lambda: os.waitpid(os.posix_spawn("/usr/bin/true", ["true"], {}), 0), 1, 21)
+    return (
+        f"{subprocess.check_output([sys.executable, '-S', __file__, 'measure'], text=True).strip()} {spawn=}"
+    )
+
+
+if __name__ == "__main__":
+    if sys.argv[1:] == ["measure"]:
+        measure()
+    else:
+        serve(turn)

@@ -1,0 +1,29 @@
+"""Shared by the timing scripts. Each input line is a turn, answered with microseconds for each measure."""
+
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+
+def microseconds(
+    operation: Callable[[], object], count: int, runs: int, finish: Callable[[], object] = lambda: None
+) -> float:
+    """The time of one operation, in the median of several short runs."""
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        for _ in range(count):
+            operation()
+        finish()
+        times.append((time.perf_counter() - start) * 1e6 / count)
+    return statistics.median(times)
+
+
+def serve(turn: Callable[[], str]) -> None:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+    print(f"guarded={int('aliquot_guard' in Path('/proc/self/maps').read_text())}")
+    for _ in sys.stdin:
+        print(turn())

@@ -1,5 +1,5 @@
 #!/bin/sh
-# The GPU kit's entry point. It needs root, an NVIDIA driver, and a python3 with PyTorch and pynvml.
+# The GPU kit's entry point. It needs root, an NVIDIA driver, and a python3 with PyTorch, Triton, JAX, CuPy and pynvml.
 #
 #   ./run [CHECK...]      runs the hardware checks, or those named, and prints a table
 #   ./run record FOLDER   records the driver's calls for e2e/recordings

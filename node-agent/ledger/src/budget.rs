@@ -127,10 +127,12 @@ impl Ledger {
     fn take_slot(&self) -> Result<OwnSlot, Errno> {
         let file = File::open(self.paths.ledger, true)?;
         for (index, count) in (0..SLOTS).zip(1..) {
+            // Converting the lock leaves no moment in which another process could use the slot and die.
             if self.clear_if_dead(&file, index)? && Lock::Exclusive.set(file.fd(), index as u64)? {
                 self.books.slots_used.fetch_max(count, SeqCst);
                 return Ok(OwnSlot { index, _lock: Mapping::new(&file, false)? });
             }
+            Lock::None.set(file.fd(), index as u64)?;
         }
         Err(Errno(libc::EUSERS))
     }
@@ -145,12 +147,16 @@ impl Ledger {
             && let Ok(file) = File::open(self.paths.ledger, true)
         {
             for (index, _) in others {
-                _ = self.clear_if_dead(&file, index);
+                if self.clear_if_dead(&file, index) == Ok(true) {
+                    _ = Lock::None.set(file.fd(), index as u64);
+                }
             }
         }
         _ = self.sweep_blocks();
     }
 
+    /// If it returns true, `file` is left with a shared lock on the slot.
+    ///
     /// Owners lock a slot exclusively and sweepers shared, so a sweeper is never mistaken for a live owner.
     fn clear_if_dead(&self, file: &File, index: usize) -> Result<bool, Errno> {
         if !Lock::Shared.set(file.fd(), index as u64)? {
@@ -162,6 +168,6 @@ impl Ledger {
                 word.store(0, SeqCst);
             }
         }
-        Lock::None.set(file.fd(), index as u64)
+        Ok(true)
     }
 }

@@ -7,7 +7,10 @@ use aliquot_ledger::{CONTAINER_FOLDER, LEDGER_FILE};
 use aliquot_nri::{Adjustment, Container, Hook};
 use anyhow::{bail, ensure};
 
-use super::{proof::Enforcement, store::ContainerFiles};
+use super::{
+    proof::Enforcement,
+    store::{ContainerFiles, SHARED_FOLDER},
+};
 
 const PRELOAD: &str = "/etc/ld.so.preload";
 /// libcuda's default, so that a process with an empty environment finds MPS too.
@@ -56,12 +59,11 @@ pub(super) fn plan(
     Ok(adjustment)
 }
 
-/// Variables say nothing here: NVIDIA's CDI specs add some of the same names.
-pub(super) fn was_applied(container: &Container, files: &ContainerFiles) -> bool {
-    container
-        .mounts
-        .iter()
-        .any(|mount| mount.destination == CONTAINER_FOLDER && Path::new(&mount.source) == files.shared)
+/// Variables say nothing here: NVIDIA's CDI specs add some of the same names. Of the mount's source only the
+/// end counts, since a runtime may have resolved links in it.
+pub(super) fn was_applied(container: &Container) -> bool {
+    let is_ours = |source: &str| Path::new(source).ends_with(SHARED_FOLDER);
+    container.mounts.iter().any(|mount| mount.destination == CONTAINER_FOLDER && is_ours(&mount.source))
 }
 
 fn set_variables(

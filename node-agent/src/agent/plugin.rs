@@ -156,9 +156,10 @@ impl Agent {
     /// Takes on a container that the agent did not see created, or has forgotten.
     fn adopt(&self, node: &mut Node, pod: &Pod, container: &Container) {
         let key = GrantKey::new(pod, &container.name);
-        let adjusted = node.store.files(&key).is_ok_and(|files| adjustment::was_applied(container, &files));
+        let adjusted = adjustment::was_applied(container);
         let fraction = self.fraction(node, pod, container);
-        if !adjusted && matches!(fraction, Ok(None)) {
+        // A mount alone must not make a container ours: any pod could imitate it.
+        if matches!(fraction, Ok(None)) && !node.grants.contains_key(&key) {
             return;
         }
         // Refusals from before may have been under another limit.

@@ -20,6 +20,8 @@ use super::{
 };
 use crate::hook;
 
+/// In a grant's folder, the part that its container mounts.
+pub(super) const SHARED_FOLDER: &str = "shared";
 const GRANT_FILE: &str = "grant.json";
 const RECORD_FILE: &str = "node.json";
 const FORMAT: u32 = 1;
@@ -106,7 +108,7 @@ impl Store {
         let folder = self.folder(key)?;
         let (hook_command, agent_socket) = (self.hook_command.clone(), self.agent_socket());
         Ok(ContainerFiles {
-            shared: folder.join("shared"),
+            shared: folder.join(SHARED_FOLDER),
             preload: folder.join("ld.so.preload"),
             hook_command,
             agent_socket,
@@ -118,13 +120,13 @@ impl Store {
     }
 
     pub(super) fn limits(&self, key: &GrantKey) -> anyhow::Result<Limits> {
-        open_limits(&self.folder(key)?.join("shared"))
+        open_limits(&self.folder(key)?.join(SHARED_FOLDER))
     }
 
     /// `None` if the tenant has cut its ledger short.
     pub(super) fn notices(&self, key: &GrantKey) -> Option<Notices> {
         let mut bytes = [0; Notices::SIZE];
-        File::open(self.folder(key).ok()?.join("shared").join(LEDGER_FILE))
+        File::open(self.folder(key).ok()?.join(SHARED_FOLDER).join(LEDGER_FILE))
             .ok()?
             .read_exact_at(&mut bytes, 0)
             .ok()?;

@@ -8,6 +8,7 @@ image:
 imagePullSecrets: []
 
 # The nodes whose GPUs are shared. This cannot change after installation.
+# Your labels are added to this one; set it to null to drop it.
 daemonNodeSelector:
   nvidia.com/gpu.present: "true"
 daemonTolerations:

@@ -75,8 +75,7 @@ pub struct AgentConfig {
     pub backend: BackendChoice,
     /// What to do about a container that NVML shows above its limit. The label aliquot.dev/watchdog overrides it.
     pub watchdog: Response,
-    /// What to do about bursting containers when another cannot get its request. The label aliquot.dev/eviction
-    /// overrides it.
+    /// What to do about bursters when a request cannot be met. The label aliquot.dev/eviction overrides it.
     pub eviction: Response,
     pub log_level: LogLevel,
     /// The longest wait between attempts to connect to NRI.

@@ -64,6 +64,7 @@ pub struct GpuFractionSpec {
     pub containers: Vec<ContainerFraction>,
 }
 
+/// What is in force, and why.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 pub struct GpuFractionStatus {
     /// The node that the pod is bound to.
@@ -72,8 +73,7 @@ pub struct GpuFractionStatus {
     /// What the node's agent has granted.
     #[serde(default)]
     pub containers: Vec<ContainerFraction>,
-    /// `Ready` is true while the pod's fractional containers are held to their limits. `Granted` is true while
-    /// those are the ones asked for.
+    /// `Ready`: the containers are held to their limits. `Granted`: those are the limits asked for.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }

@@ -67,6 +67,7 @@ pub enum Response {
     Report,
 }
 
+/// What the node's agent reports.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct GpuNodeStatus {
@@ -86,8 +87,7 @@ pub struct GpuNodeStatus {
     /// One entry for each fractional container on the node.
     #[serde(default)]
     pub grants: Vec<Grant>,
-    /// `Ready` is true while the agent can hold a new container to its limit. `RequestsFit` and `MemoryAccounted`
-    /// are false while a request may not be met.
+    /// `Ready`: a new container can be held to its limit. `RequestsFit` and `MemoryAccounted` are warnings.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }

@@ -78,7 +78,8 @@ pub(crate) fn config_events(
     events(Api::all(client), watcher::Config::default().fields(&format!("metadata.name={}", config::NAME)))
 }
 
-/// Applies `fields`, which need not give their kind or name. Fields that an earlier call set and this one omits are removed.
+/// Applies `fields`, which need not give their kind or name.
+/// Fields that an earlier call set and this one omits are removed.
 pub(crate) async fn apply<K: Object>(api: &Api<K>, name: &str, fields: serde_json::Value) -> kube::Result<K> {
     api.patch(name, &PatchParams::apply(MANAGER).force(), &typed::<K>(name, fields)).await
 }
@@ -112,7 +113,8 @@ pub(crate) async fn delete<K: Object>(api: &Api<K>, name: &str) -> kube::Result<
 
 #[expect(clippy::needless_pass_by_value, reason = "the controller fixes the signature")]
 pub(crate) fn retry<K: Object, C>(object: Arc<K>, error: &kube::Error, _: Arc<C>) -> Action {
-    tracing::warn!(kind = %K::kind(&()), namespace = object.namespace(), name = object.name_any(), %error, "will retry");
+    let (kind, namespace, name) = (K::kind(&()), object.namespace(), object.name_any());
+    tracing::warn!(%kind, namespace, name, %error, "will retry");
     Action::requeue(RETRY)
 }
 

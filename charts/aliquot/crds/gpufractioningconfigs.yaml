@@ -67,9 +67,7 @@ spec:
                     type: string
                   eviction:
                     default: Enforce
-                    description: |-
-                      What to do about bursting containers when another cannot get its request. The label aliquot.dev/eviction
-                      overrides it.
+                    description: What to do about bursters when a request cannot be met. The label aliquot.dev/eviction overrides it.
                     enum:
                     - Enforce
                     - Report

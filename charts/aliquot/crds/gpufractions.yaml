@@ -102,13 +102,12 @@ spec:
                 type: array
             type: object
           status:
+            description: What is in force, and why.
             nullable: true
             properties:
               conditions:
                 default: []
-                description: |-
-                  `Ready` is true while the pod's fractional containers are held to their limits. `Granted` is true while
-                  those are the ones asked for.
+                description: '`Ready`: the containers are held to their limits. `Granted`: those are the limits asked for.'
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -84,6 +84,7 @@ spec:
                 type: string
             type: object
           status:
+            description: What the node's agent reports.
             nullable: true
             properties:
               backend:
@@ -100,9 +101,7 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: |-
-                  `Ready` is true while the agent can hold a new container to its limit. `RequestsFit` and `MemoryAccounted`
-                  are false while a request may not be met.
+                description: '`Ready`: a new container can be held to its limit. `RequestsFit` and `MemoryAccounted` are warnings.'
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

@@ -100,7 +100,11 @@ impl Image {
         let mut blob = |kind: &str, bytes: Vec<u8>| {
             let (digest, size) = (hex::encode(Sha256::digest(&bytes)), bytes.len());
             files.insert(format!("blobs/sha256/{digest}").into(), Entry::File(bytes, 0o644));
-            json!({ "mediaType": format!("application/vnd.oci.image.{kind}"), "digest": format!("sha256:{digest}"), "size": size })
+            json!({
+                "mediaType": format!("application/vnd.oci.image.{kind}"),
+                "digest": format!("sha256:{digest}"),
+                "size": size,
+            })
         };
         let layer = blob("layer.v1.tar", pack(&self.entries)?);
         let config = json!({
@@ -110,9 +114,17 @@ impl Image {
             "rootfs": { "type": "layers", "diff_ids": [layer["digest"]] },
         });
         let config = blob("config.v1+json", config.to_string().into());
-        let manifest = json!({ "schemaVersion": 2, "mediaType": "application/vnd.oci.image.manifest.v1+json", "config": config, "layers": [layer] });
+        let manifest = json!({
+            "schemaVersion": 2,
+            "mediaType": "application/vnd.oci.image.manifest.v1+json",
+            "config": config,
+            "layers": [layer],
+        });
         let mut manifest = blob("manifest.v1+json", manifest.to_string().into());
-        manifest["annotations"] = json!({ "io.containerd.image.name": self.name, "org.opencontainers.image.ref.name": self.name.rsplit(':').next() });
+        manifest["annotations"] = json!({
+            "io.containerd.image.name": self.name,
+            "org.opencontainers.image.ref.name": self.name.rsplit(':').next(),
+        });
 
         let location =
             |blob: &Value| format!("blobs/{}", blob["digest"].as_str().unwrap_or_default().replace(':', "/"));

@@ -43,7 +43,8 @@ macro_rules! call {
         let function = stringify!($function);
         // SAFETY: the types are those of cuda.h.
         let code = unsafe {
-            $cuda.0.get::<unsafe extern "C" fn($($type),*) -> c_int>(function.as_bytes()).map_or(NOT_FOUND, |f| f($($argument),*))
+            let symbol = $cuda.0.get::<unsafe extern "C" fn($($type),*) -> c_int>(function.as_bytes());
+            symbol.map_or(NOT_FOUND, |symbol| symbol($($argument),*))
         };
         if code == 0 { Ok(()) } else { Err(Error { function, code }) }
     }};
@@ -96,14 +97,19 @@ impl Cuda {
 
     pub(crate) fn export(&self, handle: u64) -> Result<OwnedFd, Error> {
         let mut fd = -1;
-        call!(self, cuMemExportToShareableHandle(&mut fd => &mut c_int, handle => u64, POSIX_DESCRIPTOR => c_int, 0 => u64))?;
+        call!(self, cuMemExportToShareableHandle(
+            &mut fd => &mut c_int, handle => u64, POSIX_DESCRIPTOR => c_int, 0 => u64
+        ))?;
         // SAFETY: the descriptor is new, and the caller's to close.
         Ok(unsafe { OwnedFd::from_raw_fd(fd) })
     }
 
     pub(crate) fn import(&self, exported: &OwnedFd) -> Result<u64, Error> {
         let (mut handle, fd) = (0, exported.as_raw_fd().into());
-        call!(self, cuMemImportFromShareableHandle(&mut handle => &mut u64, fd => i64, POSIX_DESCRIPTOR => c_int)).map(|()| handle)
+        call!(self, cuMemImportFromShareableHandle(
+            &mut handle => &mut u64, fd => i64, POSIX_DESCRIPTOR => c_int
+        ))?;
+        Ok(handle)
     }
 
     pub(crate) fn ipc_export(&self, pointer: u64) -> Result<IpcHandle, Error> {

@@ -8,7 +8,15 @@ use crate::shared::{Admin, Outcome, cluster};
 #[test]
 fn a_request_is_taken_back_from_the_burster_with_the_lowest_priority() -> Outcome {
     let cluster = cluster();
-    cluster.apply(&json!({ "apiVersion": "scheduling.k8s.io/v1", "kind": "PriorityClass", "metadata": { "name": "low" }, "value": -10 }).to_string())?;
+    cluster.apply(
+        &json!({
+            "apiVersion": "scheduling.k8s.io/v1",
+            "kind": "PriorityClass",
+            "metadata": { "name": "low" },
+            "value": -10,
+        })
+        .to_string(),
+    )?;
     let burster = |name| cluster.pod(name).request("1Gi").limit("80Gi");
     let pods = [
         burster("cheap").spec("priorityClassName", "low".into()),

@@ -18,6 +18,16 @@ fn the_gpu_node_shows_the_driver_and_each_gpu() -> Outcome {
 }
 
 #[test]
+fn one_category_lists_all_of_aliquots_objects() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("listed").limit("1Gi").create()?;
+    pod.fraction("Enforced")?;
+    let names = cluster.kubectl("get aliquot --output=name")?;
+    assert!(["/default", "/node1", "/listed"].iter().all(|name| names.contains(name)), "{names}");
+    Ok(())
+}
+
+#[test]
 fn the_config_schema_refuses_what_the_daemons_could_not_use() {
     let cluster = cluster();
     for (patch, message) in [
@@ -86,9 +96,13 @@ fn a_deleted_daemon_set_returns_and_a_new_operator_writes_nothing() -> Outcome {
     })?;
 
     let versions = || {
-        cluster.kubectl("get daemonsets,gpunodes,gpufractioningconfigs --namespace=aliquot --output=jsonpath={.items[*].metadata.resourceVersion}")
+        let output = "jsonpath={.items[*].metadata.resourceVersion}";
+        cluster.kubectl(&format!(
+            "get daemonsets,gpunodes,gpufractioningconfigs --namespace=aliquot --output={output}"
+        ))
     };
     let before = versions()?;
+    assert_eq!(before.split(' ').count(), 4, "two DaemonSets, the config and the GpuNode");
     cluster.replace_daemon("aliquot-operator")?;
     // Once it has described a pod that is never placed, it has seen everything else as well.
     cluster.pod("never-placed").limit("100Gi").create()?.fraction("Unscheduled")?;

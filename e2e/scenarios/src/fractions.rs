@@ -120,7 +120,8 @@ fn a_pod_that_got_its_gpu_without_kai_is_capped_on_what_it_sees() -> Outcome {
 fn a_bad_annotation_fails_creation_with_its_key_its_value_and_the_fix() -> Outcome {
     let cluster = cluster();
     let pod = cluster.pod("bad-unit").limit("8GB").bound().create()?;
-    let expected = "annotation nvidia.com/container.main.gpu-memory.limit: \"8GB\": \"GB\" is not a Kubernetes unit; write 8G or 8Gi";
+    let expected = "annotation nvidia.com/container.main.gpu-memory.limit: \"8GB\": \"GB\" is not a \
+                    Kubernetes unit; write 8G or 8Gi";
     let refusal = pod.refusal()?;
     assert!(refusal.ends_with(expected), "{refusal}");
     assert_eq!(pod.fraction("InvalidAnnotation")?["status"]["conditions"][0]["message"], expected);

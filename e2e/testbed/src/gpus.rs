@@ -95,9 +95,11 @@ impl Gpus {
     /// What the simulated driver's daemon is started with.
     pub(crate) fn simulated_machine(&self, node: u32) -> Option<Value> {
         let Self::Simulated { branch } = self else { return None };
-        Some(
-            json!({ "driver_version": format!("{branch}.0.0"), "gpu_mebibytes": SIMULATED_MEBIBYTES, "uuids": self.uuids(node) }),
-        )
+        Some(json!({
+            "driver_version": format!("{branch}.0.0"),
+            "gpu_mebibytes": SIMULATED_MEBIBYTES,
+            "uuids": self.uuids(node),
+        }))
     }
 
     pub(crate) fn cdi_spec(&self, node: u32, assets: &Assets) -> anyhow::Result<Value> {
@@ -146,9 +148,12 @@ impl Gpus {
             .zip(each_gpu)
             .map(|(name, edits)| json!({ "name": name, "containerEdits": edits }))
             .collect();
-        Ok(
-            json!({ "cdiVersion": "0.6.0", "kind": "k8s.device-plugin.nvidia.com/gpu", "devices": devices, "containerEdits": shared }),
-        )
+        Ok(json!({
+            "cdiVersion": "0.6.0",
+            "kind": "k8s.device-plugin.nvidia.com/gpu",
+            "devices": devices,
+            "containerEdits": shared,
+        }))
     }
 }
 
@@ -160,9 +165,13 @@ fn device_node(path: &Path) -> anyhow::Result<Value> {
     let number = fs::metadata(path)
         .with_context(|| format!("{} is missing; run any CUDA program once", path.display()))?
         .rdev();
-    Ok(
-        json!({ "path": path, "type": "c", "major": rustix::fs::major(number), "minor": rustix::fs::minor(number), "fileMode": 0o666 }),
-    )
+    Ok(json!({
+        "path": path,
+        "type": "c",
+        "major": rustix::fs::major(number),
+        "minor": rustix::fs::minor(number),
+        "fileMode": 0o666,
+    }))
 }
 
 fn driver_libraries() -> anyhow::Result<PathBuf> {

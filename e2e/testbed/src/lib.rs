@@ -1,6 +1,7 @@
 //! A real Kubernetes cluster that needs no container engine and leaves the machine as it found it.
 //!
-//! [`Assets`] are the programs and images; a [`Cluster`] runs them in private namespaces; a [`PodPlan`] starts a tenant.
+//! [`Assets`] are the programs and images; a [`Cluster`] runs them in private namespaces;
+//! a [`PodPlan`] starts a tenant.
 
 mod assets;
 mod cluster;

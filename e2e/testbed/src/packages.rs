@@ -148,8 +148,10 @@ impl Packages {
     }
 
     fn conda(&self, specs: &[&str], root: &Path) -> anyhow::Result<()> {
-        let micromamba = find_program("micromamba")
-            .context("micromamba is not on PATH; install it (see mamba.readthedocs.io), or put that program on PATH yourself")?;
+        let micromamba = find_program("micromamba").context(
+            "micromamba is not on PATH; install it (see mamba.readthedocs.io), or put that program \
+                      on PATH yourself",
+        )?;
         let mut command = Command::new(micromamba);
         // With its own home, it leaves nothing in the user's.
         command.env("HOME", &self.0).env("MAMBA_ROOT_PREFIX", self.0.join("micromamba"));

@@ -91,7 +91,8 @@ fn set_variables(
         if let [_, .., last] = present[..] {
             ensure!(
                 value == last,
-                "both the image and the pod set {name}, and the pod's value would override ours; remove it from the container's env"
+                "both the image and the pod set {name}, and the pod's value would override ours; remove it \
+                 from the container's env"
             );
         }
         adjustment.set_env(name, value);

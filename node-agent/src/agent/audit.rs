@@ -46,10 +46,12 @@ fn audit(node: &mut Node) {
 pub(super) fn explain(node: &Node, id: &str, name: &str) -> String {
     match reprieve(node, id) {
         Some(why) => format!(
-            "container {name} runs without its GPU memory limit, and is left running because {why}; restart it to apply the limit"
+            "container {name} runs without its GPU memory limit, and is left running because {why}; restart \
+             it to apply the limit"
         ),
         None => format!(
-            "container {name} started without its GPU memory limit while the agent was away, so it is stopped to start again with one"
+            "container {name} started without its GPU memory limit while the agent was away, so it is \
+             stopped to start again with one"
         ),
     }
 }

@@ -16,6 +16,7 @@ mod pods;
 mod processes;
 mod proof;
 mod resize;
+mod sanctions;
 mod status;
 mod store;
 mod watchdog;

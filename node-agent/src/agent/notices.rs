@@ -53,14 +53,15 @@ fn refusal(grant: &Grant, notices: Notices) -> Verdict {
     let (container, limit) = (&grant.key.container, grant.limit);
     if limit < ROOM_FOR_A_CONTEXT {
         return Reason::GpuMemoryLimitTooSmall.because(format_args!(
-            "container {container} reached its GPU memory limit of {limit}. A CUDA context alone takes up to about 520Mi \
-             for each process, so CUDA may not start at all; raise gpu-memory.limit to 1Gi or more"
+            "container {container} reached its GPU memory limit of {limit}. A CUDA context alone takes up \
+             to about 520Mi for each process, so CUDA may not start at all; raise gpu-memory.limit to 1Gi or \
+             more"
         ));
     }
     let [asked, used] =
         [notices.refused_bytes, notices.used_at_refusal].map(Mebibytes::from_bytes_rounding_up);
     Reason::GpuMemoryLimitReached.because(format_args!(
-        "container {container} was refused {asked} of GPU memory with {used} of its {limit} in use; if it needs more, raise \
-         gpu-memory.limit, which takes effect without a restart"
+        "container {container} was refused {asked} of GPU memory with {used} of its {limit} in use; if it \
+         needs more, raise gpu-memory.limit, which takes effect without a restart"
     ))
 }

@@ -28,8 +28,9 @@ pub(super) async fn run(mut agent: &Agent) -> anyhow::Result<()> {
                 format!("the NRI connection ended ({error}); the agent is connecting again")
             }
             Err(error) => format!(
-                "cannot connect to NRI ({error}); turn it on in the container runtime (containerd 1.7: disable = false \
-                 under [plugins.\"io.containerd.nri.v1.nri\"]), or set fractioningAgent.nriSocketPath"
+                "cannot connect to NRI ({error}); turn it on in the container runtime (containerd 1.7: \
+                 disable = false under [plugins.\"io.containerd.nri.v1.nri\"]), or set \
+                 fractioningAgent.nriSocketPath"
             ),
         };
         tracing::warn!("{problem}");
@@ -147,7 +148,8 @@ impl Agent {
             &self.options.mps_folder,
         )?;
         node.store.prepare(&grant)?;
-        tracing::info!(request = %grant.request, limit = %grant.limit, mode = %grant.mode, backend = ?enforcement.backend(), "granted");
+        let Fraction { request, limit, mode, .. } = granted;
+        tracing::info!(%request, %limit, %mode, backend = ?enforcement.backend(), "granted");
         node.tenants.insert(container.id.clone(), tenant(pod, container, true));
         node.grants.insert(grant.key.clone(), grant);
         Ok(adjustment)

@@ -81,8 +81,9 @@ impl Proofs {
             if choice == BackendChoice::Driver { ("Driver", &self.driver) } else { ("Guard", &self.guard) };
         Some(match needed {
             Some(Proof::Failed(why)) if !enforcement.driver => Err(Reason::ProofFailed.because(format_args!(
-                "the {name} back end does not hold on driver {driver_version}: {why}; use another driver or back end, or \
-                 remove node.json from the agent's folder on the node and restart it to try again"
+                "the {name} back end does not hold on driver {driver_version}: {why}; use another driver or \
+                 back end, or remove node.json from the agent's folder on the node and restart it to try \
+                 again"
             ))),
             _ => Ok(enforcement),
         })

@@ -124,7 +124,8 @@ fn requests_fit(node: &Node, gpus: &[Gpu]) -> Verdict {
         let room = gpu.allocatable.saturating_sub(if under_mps { MPS_SERVER } else { Mebibytes(0) });
         (gpu.booked > room).then(|| {
             Reason::Overbooked.because(format_args!(
-                "requests on {} add up to {}, but it can give only {room}, so not all can be met at once; lower one by {}",
+                "requests on {} add up to {}, but it can give only {room}, so not all can be met at once; \
+                 lower one by {}",
                 gpu.uuid,
                 gpu.booked,
                 gpu.booked.saturating_sub(room)

@@ -217,7 +217,8 @@ mod tests {
     // Never edit these two: nodes hold files like them, and every later release must read them.
     const GRANT_IN_FORMAT_1: &str = r#"{
         "format": 1, "namespace": "team", "pod": "trainer", "podUid": "0a1b", "container": "main", "sandboxId": "f00",
-        "gpus": ["GPU-11111111-2222-3333-4444-555555555555"], "request": "954Mi", "limit": "8Gi", "mode": "sm-sharing",
+        "gpus": ["GPU-11111111-2222-3333-4444-555555555555"], "request": "954Mi", "limit": "8Gi", "mode": \
+         "sm-sharing",
         "priority": -5, "tolerated": "16Gi", "cgroup": "kubepods/abc"
     }"#;
     const RECORD_IN_FORMAT_1: &str = r#"{

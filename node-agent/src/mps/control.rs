@@ -34,7 +34,10 @@ impl Daemon {
         let child =
             command(folder).args(["-f", "-multiuser-server"]).stdin(Stdio::null()).process_group(0).spawn();
         let child = child.with_context(|| {
-            format!("cannot run {PROGRAM}, which the NVIDIA runtime provides; check spec.runtimeClassName in the GpuFractioningConfig")
+            format!(
+                "cannot run {PROGRAM}, which the NVIDIA runtime provides; check spec.runtimeClassName \
+                     in the GpuFractioningConfig"
+            )
         })?;
         tracing::info!(pid = child.id(), "started MPS");
         let group = child.id().and_then(|id| Pid::from_raw(id.cast_signed()));

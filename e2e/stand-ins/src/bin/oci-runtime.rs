@@ -68,13 +68,24 @@ fn apply(spec: &mut Value, edits: &Value) {
     for mount in list(&edits["mounts"]) {
         let destination = mount["containerPath"].as_str().unwrap_or_default();
         if !(has_own_usr && destination.starts_with("/usr/")) {
-            let mount = json!({ "source": mount["hostPath"], "destination": destination, "type": "bind", "options": mount["options"] });
+            let mount = json!({
+                "source": mount["hostPath"],
+                "destination": destination,
+                "type": "bind",
+                "options": mount["options"],
+            });
             push(&mut spec["mounts"], mount);
         }
     }
     for node in list(&edits["deviceNodes"]) {
         push(&mut spec["linux"]["devices"], node.clone());
-        let rule = json!({ "allow": true, "type": "c", "major": node["major"], "minor": node["minor"], "access": "rwm" });
+        let rule = json!({
+            "allow": true,
+            "type": "c",
+            "major": node["major"],
+            "minor": node["minor"],
+            "access": "rwm",
+        });
         push(&mut spec["linux"]["resources"]["devices"], rule);
     }
 }

@@ -84,8 +84,13 @@ pub(super) fn start(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
 /// Labels the nodes as the GPU Operator would, and waits until pods can run.
 pub(super) fn finish(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
     for number in 1..=plan.nodes {
-        let labels = json!({ "nvidia.com/gpu.present": "true", "nvidia.com/gpu.memory": plan.gpus.mebibytes().to_string() });
-        let patch = json!({ "metadata": { "labels": labels, "annotations": { "e2e.aliquot.dev/gpus": plan.gpus.uuids(number).join(",") } } });
+        let labels = json!({
+            "nvidia.com/gpu.present": "true",
+            "nvidia.com/gpu.memory": plan.gpus.mebibytes().to_string(),
+        });
+        let patch = json!({
+            "metadata": { "labels": labels, "annotations": { "e2e.aliquot.dev/gpus": plan.gpus.uuids(number).join(",") } },
+        });
         until("the node is ready for pods", || {
             let node: serde_json::Value = serde_json::from_str(
                 &cluster.kubectl(&format!("patch node node{number} --output=json --patch={patch}"))?,
@@ -117,7 +122,10 @@ fn write_accounts(cluster: &Cluster, nodes: u32) -> anyhow::Result<()> {
         fixed.into_iter().map(|(file, user, group)| (file.into(), user.into(), group)).chain(nodes)
     {
         let token = fs::read_to_string("/proc/sys/kernel/random/uuid")?.trim().to_owned();
-        let server = json!({ "server": format!("https://{ADDRESS}:6443"), "certificate-authority": cluster.folder.join("authority.crt") });
+        let server = json!({
+            "server": format!("https://{ADDRESS}:6443"),
+            "certificate-authority": cluster.folder.join("authority.crt"),
+        });
         cluster.write(
             &format!("{file}.kubeconfig"),
             &json!({

@@ -90,7 +90,10 @@ impl Cluster {
         let mut helm = self.command("helm");
         helm.args(["upgrade", "--install", "aliquot", "--namespace=aliquot", "--create-namespace"]);
         helm.arg(self.assets.path("chart")).args(arguments).read()?;
-        self.wait_until_ready()
+        self.wait_until_ready()?;
+        // kubectl may have cached the list of resources while only some of the CRDs were served.
+        _ = fs::remove_dir_all(self.folder.join(".kube"));
+        Ok(())
     }
 
     pub fn wait_until_ready(&self) -> anyhow::Result<()> {

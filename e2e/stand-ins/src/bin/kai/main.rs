@@ -52,7 +52,12 @@ async fn schedule(client: &Client) -> anyhow::Result<()> {
         match placement::place(&pod, &nodes, &bound) {
             Ok(placement) => bound.push(bind(&api, &name, placement).await?),
             Err(message) => {
-                let condition = json!({ "type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message });
+                let condition = json!({
+                    "type": "PodScheduled",
+                    "status": "False",
+                    "reason": "Unschedulable",
+                    "message": message,
+                });
                 api.patch_status(
                     &name,
                     &PatchParams::default(),
@@ -68,7 +73,12 @@ async fn schedule(client: &Client) -> anyhow::Result<()> {
 async fn bind(api: &Api<Pod>, name: &str, placement: Placement) -> anyhow::Result<Pod> {
     let patch = json!({ "metadata": { "annotations": placement.annotations, "labels": placement.labels } });
     let pod = api.patch(name, &PatchParams::default(), &Patch::Merge(patch)).await?;
-    let binding = json!({ "apiVersion": "v1", "kind": "Binding", "metadata": { "name": name }, "target": { "name": placement.node } });
+    let binding = json!({
+        "apiVersion": "v1",
+        "kind": "Binding",
+        "metadata": { "name": name },
+        "target": { "name": placement.node },
+    });
     api.create_subresource::<_, serde_json::Value>("binding", name, &PostParams::default(), &binding).await?;
     println!("bound {name} to {}", placement.node);
     Ok(pod)

@@ -97,8 +97,9 @@ fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcom
     pod.edit(&[("gpu-memory.limit", "4Gi")])?;
     wait_for_drivers_limit(&pod, 4096)?;
     probe.take(&["alloc 2000"])?;
-    // The driver takes no limit below the use, so the use stands in for it until that has fallen.
+    cluster.on_node("rm /var/lib/aliquot/grants/*/grant.json")?;
     cluster.replace_daemon("aliquot-agent")?;
+    // The driver takes no limit below the use, so the use stands in for it until that has fallen.
     pod.edit(&[("gpu-memory.limit", "1Gi")])?;
     wait_for_drivers_limit(&pod, 2518)?;
     probe.take(&["free"])?;

@@ -13,12 +13,11 @@ static ALLOCATOR: Malloc = Malloc;
 // SAFETY: `malloc` aligns to 16 bytes, and a stricter alignment is reported as a failure.
 unsafe impl GlobalAlloc for Malloc {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        // SAFETY: any size may be asked for.
-        if layout.align() <= 16 {
-            unsafe { libc::malloc(layout.size()).cast() }
-        } else {
-            core::ptr::null_mut()
+        if layout.align() > 16 {
+            return core::ptr::null_mut();
         }
+        // SAFETY: any size may be asked for.
+        unsafe { libc::malloc(layout.size()).cast() }
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, _: Layout) {

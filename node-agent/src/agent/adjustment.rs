@@ -15,6 +15,7 @@ use super::{
 const PRELOAD: &str = "/etc/ld.so.preload";
 /// libcuda's default, so that a process with an empty environment finds MPS too.
 const MPS_FOLDER: &str = "/tmp/nvidia-mps";
+const LIMIT_VARIABLE: &str = "NVIDIA_GPU_MEMORY_LIMIT";
 const HOOK_SECONDS: i64 = 30;
 
 pub(super) fn plan(
@@ -66,6 +67,14 @@ pub(super) fn was_applied(container: &Container) -> bool {
     container.mounts.iter().any(|mount| mount.destination == CONTAINER_FOLDER && is_ours(&mount.source))
 }
 
+pub(super) fn has_driver_limit(container: &Container) -> bool {
+    was_applied(container) && values_of(container, LIMIT_VARIABLE).any(|value| !value.is_empty())
+}
+
+fn values_of<'a>(container: &'a Container, name: &'a str) -> impl Iterator<Item = &'a str> {
+    container.env.iter().filter_map(move |entry| entry.strip_prefix(name)?.strip_prefix('='))
+}
+
 fn set_variables(
     adjustment: &mut Adjustment,
     container: &Container,
@@ -76,15 +85,14 @@ fn set_variables(
         ("CUDA_MPS_PIPE_DIRECTORY", (fraction.mode == ComputeMode::SmSharing).then(|| MPS_FOLDER.to_owned())),
         // NVIDIA's toolkit passes these two to the driver, and fails the container if that has no limits.
         ("NVIDIA_GPU_MEMORY_REQUEST", enforcement.driver.then(|| fraction.request.0.to_string())),
-        ("NVIDIA_GPU_MEMORY_LIMIT", enforcement.driver.then(|| fraction.limit.0.to_string())),
+        (LIMIT_VARIABLE, enforcement.driver.then(|| fraction.limit.0.to_string())),
     ];
     if !fraction.gpus.is_empty() {
         let names: Vec<_> = fraction.gpus.iter().map(ToString::to_string).collect();
         variables.push(("NVIDIA_VISIBLE_DEVICES", Some(names.join(","))));
     }
     for (name, value) in variables {
-        let present: Vec<_> =
-            container.env.iter().filter_map(|entry| entry.strip_prefix(name)?.strip_prefix('=')).collect();
+        let present: Vec<_> = values_of(container, name).collect();
         // One that we do not want cannot be removed, so it is emptied.
         let Some(value) = value.or_else(|| present.first().map(|_| String::new())) else { continue };
         // The runtime replaces only the image's entry, and the pod's, which comes later, then wins.

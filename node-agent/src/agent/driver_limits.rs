@@ -1,13 +1,14 @@
 //! The `Driver` back end: the limit that r615 and later keep on a cgroup, from a container's start to its end.
 
 use std::{
-    collections::BTreeMap,
+    collections::{BTreeMap, VecDeque},
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
     time::Duration,
 };
 
 use aliquot_crds::Mebibytes;
+use aliquot_nri::Container;
 use anyhow::{Context, ensure};
 use futures::{StreamExt, TryStreamExt, stream};
 use tokio::{
@@ -16,12 +17,12 @@ use tokio::{
 };
 
 use super::{
-    Agent, files,
+    Agent, adjustment, files,
     grant::Grant,
     node::log_failure,
     nvml::{CgroupLimit, Sizes},
 };
-use crate::hook::{LIMIT_SET, LimitRequest};
+use crate::hook::{self, LIMIT_SET, LimitRequest};
 
 const LONGEST_REQUEST: u64 = 8192;
 const CONCURRENT_HOOKS: usize = 16;
@@ -101,6 +102,28 @@ pub(super) fn release(agent: &Agent, grant: &Grant) {
         let released = agent.nvml.call_briefly(RELEASE_DEADLINE, move |nvml| limit.set(nvml, unreserved));
         log_failure(released.map(drop).context("cannot release a reservation in the driver"));
     }
+}
+
+/// The cgroup of a running container whose grant was lost, if the driver holds its limit.
+pub(super) fn recover_cgroup(agent: &Agent, container: &Container) -> Option<String> {
+    // From inside our pod its path reads `../../rest`: the start is missing.
+    let relative = hook::cgroup_of(&container.pid.to_string())
+        .ok()
+        .filter(|_| adjustment::has_driver_limit(container))?;
+    let (root, rest) = (&agent.options.cgroup_folder, relative.trim_start_matches("../"));
+    let mut folders = VecDeque::from([root.clone()]);
+    while let Some(folder) = folders.pop_front() {
+        if folder.join(rest).is_dir() {
+            return Some(folder.join(rest).strip_prefix(root).ok()?.to_str()?.into());
+        }
+        let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+        folders.extend(
+            entries
+                .filter(|entry| entry.file_type().is_ok_and(|kind| kind.is_dir()))
+                .map(|entry| entry.path()),
+        );
+    }
+    None
 }
 
 fn limit_on(agent: &Agent, cgroup: &str, grant: &Grant) -> CgroupLimit {

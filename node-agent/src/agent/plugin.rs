@@ -171,7 +171,8 @@ impl Agent {
         if let Ok(Some(fraction)) = fraction
             && !node.grants.contains_key(&key)
         {
-            let grant = rebuild(node, Grant::new(pod, &container.name, &fraction));
+            let cgroup = driver_limits::recover_cgroup(self, container);
+            let grant = rebuild(node, Grant { cgroup, ..Grant::new(pod, &container.name, &fraction) });
             node.grants.insert(key, grant);
         }
     }

@@ -88,9 +88,8 @@ pub(super) fn finish(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
             "nvidia.com/gpu.present": "true",
             "nvidia.com/gpu.memory": plan.gpus.mebibytes().to_string(),
         });
-        let patch = json!({
-            "metadata": { "labels": labels, "annotations": { "e2e.aliquot.dev/gpus": plan.gpus.uuids(number).join(",") } },
-        });
+        let annotations = json!({ "e2e.aliquot.dev/gpus": plan.gpus.uuids(number).join(",") });
+        let patch = json!({ "metadata": { "labels": labels, "annotations": annotations } });
         until("the node is ready for pods", || {
             let node: serde_json::Value = serde_json::from_str(
                 &cluster.kubectl(&format!("patch node node{number} --output=json --patch={patch}"))?,
@@ -100,8 +99,9 @@ pub(super) fn finish(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
         })?;
     }
     until("KAI's admission is in force", || {
-        let trial = r#"run trial --image=none --dry-run=server --output=json --overrides={"spec":{"schedulerName":"kai-scheduler"}}"#;
-        ensure!(cluster.kubectl(trial)?.contains("runtimeClassName"), "the pod got no runtime class");
+        let overrides = json!({ "spec": { "schedulerName": "kai-scheduler" } });
+        let trial = format!("run trial --image=none --dry-run=server --output=json --overrides={overrides}");
+        ensure!(cluster.kubectl(&trial)?.contains("runtimeClassName"), "the pod got no runtime class");
         Ok(())
     })
 }

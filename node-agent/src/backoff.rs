@@ -20,15 +20,23 @@ pub(crate) struct Backoff {
     max_retries: u32,
     #[arg(skip)]
     failures: u32,
+    #[arg(skip)]
+    doublings: u32,
 }
 
 impl Backoff {
+    /// Makes the next retry prompt again. It still counts towards giving up.
+    pub(crate) fn hurry(&mut self) {
+        self.doublings = 0;
+    }
+
     /// The wait after an attempt that lasted this long, or `None` if it is time to give up.
     pub(crate) fn after_failure(&mut self, lasted: Duration) -> Option<Duration> {
         if lasted >= self.stable_threshold {
-            self.failures = 0;
+            (self.failures, self.doublings) = (0, 0);
         }
-        let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(self.failures));
+        let wait = FIRST_WAIT.saturating_mul(2_u32.saturating_pow(self.doublings));
+        self.doublings = self.doublings.saturating_add(1);
         self.failures = self.failures.saturating_add(1);
         (self.max_retries == 0 || self.failures <= self.max_retries)
             .then(|| wait.min(self.retry_interval).max(FIRST_WAIT))
@@ -41,7 +49,8 @@ mod tests {
 
     fn waits(max_retries: u32, attempts: &[u64]) -> Vec<Option<u128>> {
         let (retry_interval, stable_threshold) = (Duration::from_millis(300), Duration::from_secs(10));
-        let mut backoff = Backoff { retry_interval, stable_threshold, max_retries, failures: 0 };
+        let mut backoff =
+            Backoff { retry_interval, stable_threshold, max_retries, failures: 0, doublings: 0 };
         attempts
             .iter()
             .map(|&lasted| backoff.after_failure(Duration::from_secs(lasted)).map(|wait| wait.as_millis()))

@@ -34,6 +34,10 @@ pub(super) async fn run(mut agent: &Agent) -> anyhow::Result<()> {
             ),
         };
         tracing::warn!("{problem}");
+        if agent.node.lock().nri.is_ok() {
+            // The runtime is probably restarting, and will soon create containers with or without us.
+            backoff.hurry();
+        }
         agent.node.update(|node| node.nri = Err(Reason::NriUnavailable.because(&problem)));
         let wait = backoff
             .after_failure(started.elapsed())

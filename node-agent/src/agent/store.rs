@@ -216,14 +216,16 @@ mod tests {
 
     // Never edit these two: nodes hold files like them, and every later release must read them.
     const GRANT_IN_FORMAT_1: &str = r#"{
-        "format": 1, "namespace": "team", "pod": "trainer", "podUid": "0a1b", "container": "main", "sandboxId": "f00",
-        "gpus": ["GPU-11111111-2222-3333-4444-555555555555"], "request": "954Mi", "limit": "8Gi", "mode": \
-         "sm-sharing",
+        "format": 1, "namespace": "team", "pod": "trainer", "podUid": "0a1b", "container": "main",
+        "sandboxId": "f00", "gpus": ["GPU-11111111-2222-3333-4444-555555555555"],
+        "request": "954Mi", "limit": "8Gi", "mode": "sm-sharing",
         "priority": -5, "tolerated": "16Gi", "cgroup": "kubepods/abc"
     }"#;
     const RECORD_IN_FORMAT_1: &str = r#"{
         "format": 1, "installation": "9f", "olderContainers": ["abc"],
-        "settings": { "backend": "Auto", "watchdog": "Report", "eviction": "Enforce", "retroactiveEnforcement": "Enforce" },
+        "settings": {
+            "backend": "Auto", "watchdog": "Report", "eviction": "Enforce", "retroactiveEnforcement": "Enforce"
+        },
         "proofs": { "driverVersion": "580.1", "guard": "Passed", "driver": { "Failed": "too old" } }
     }"#;
 

@@ -7,7 +7,7 @@ use super::{Rig, table::Table};
 
 /// A process's memory layout alone shifts its timings by a few percent, so each turn of the driver's measures is a
 /// new process. PyTorch starts too slowly for that, so its turns go round several.
-const DRIVER_TURNS: usize = 80;
+const DRIVER_TURNS: usize = 56;
 const DECODE_PAIRS: usize = 8;
 const DECODE_TURNS: usize = 16;
 

@@ -105,6 +105,20 @@ fn a_bad_edit_changes_nothing_and_a_good_one_rescues_a_refused_pod() -> Outcome 
 }
 
 #[test]
+fn removing_the_annotations_leaves_the_limit_and_the_fraction_says_so() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("stripped").limit("1Gi").bound().start()?;
+    pod.fraction("Enforced")?;
+    cluster.kubectl(&format!("annotate pod stripped {}-", testbed::annotation_key(LIMIT)))?;
+    assert_eq!(
+        granted(&cluster, &pod, "the last valid ones stay in force")?["status"]["conditions"][0]["reason"],
+        "Enforced"
+    );
+    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
+    Ok(())
+}
+
+#[test]
 fn a_damaged_grant_is_rebuilt_with_its_resize_and_kills_nothing() -> Outcome {
     let cluster = cluster();
     let pod = cluster.pod("damaged").request("1Gi").limit("2Gi").start()?;

@@ -1,11 +1,12 @@
 //! Keeps a `GpuFraction` beside each pod that asks for one.
 
+mod filter;
 mod plan;
 mod pod;
 
 use std::{pin::pin, sync::Arc};
 
-use aliquot_crds::{Annotations, GpuFraction, GpuNode};
+use aliquot_crds::{GpuFraction, GpuNode};
 use futures::{FutureExt, StreamExt, TryStreamExt, future};
 use k8s_openapi::jiff::Timestamp;
 use kube::{
@@ -14,12 +15,12 @@ use kube::{
         Controller, WatchStreamExt,
         controller::{self, Action},
         reflector::{ObjectRef, Store},
-        watcher::{self, Event},
+        watcher,
     },
 };
 use serde_json::json;
 
-use self::pod::PodOutline;
+use self::{filter::FractionalPods, pod::PodOutline};
 use crate::cluster::{self, filled};
 
 const CONCURRENT_WRITES: u16 = 16;
@@ -51,17 +52,9 @@ pub(crate) async fn run(client: Client) {
 
 async fn run_with_prefix(client: Client, prefix: String) {
     let everything = watcher::Config::default;
-    let filter_prefix = prefix.clone();
-    let asks =
-        move |pod: &PodOutline| Annotations::new(&filter_prefix, pod.annotations()).asks_for_fraction();
-    let pod_events = cluster::events(Api::all(client.clone()), everything()).try_filter_map(move |event| {
-        future::ready(Ok(match event {
-            Event::InitApply(pod) if !asks(&pod) => None,
-            // An edit may have removed the annotations from a pod that is in the cache.
-            Event::Apply(pod) if !asks(&pod) => Some(Event::Delete(pod)),
-            event => Some(event),
-        }))
-    });
+    let mut filter = FractionalPods::new(&prefix);
+    let pod_events = cluster::events(Api::all(client.clone()), everything())
+        .try_filter(move |event| future::ready(filter.passes(event)));
     let (pods, pod_changes) = cluster::cache(pod_events);
     let (fractions, fraction_changes) =
         cluster::cache(cluster::events(Api::<GpuFraction>::all(client.clone()), everything()));

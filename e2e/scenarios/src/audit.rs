@@ -1,12 +1,8 @@
 //! Containers that the runtime starts without asking us.
 
-use testbed::{Cluster, Pod, Run, figure};
+use testbed::{Cluster, Pod, Run};
 
 use crate::shared::{Admin, Outcome, cluster};
-
-fn total(pod: &Pod<'_>) -> anyhow::Result<u64> {
-    figure(&pod.shell("probe info")?, "total_mib")
-}
 
 /// Starts a fractional pod and a plain one while the agent is frozen, so that containerd gives up on it.
 fn start_behind_the_agents_back<'a>(cluster: &'a Cluster, name: &str) -> anyhow::Result<[Pod<'a>; 2]> {
@@ -14,7 +10,7 @@ fn start_behind_the_agents_back<'a>(cluster: &'a Cluster, name: &str) -> anyhow:
     cluster.on_node(&format!("kill -STOP {pid}"))?;
     let start = |plan: testbed::PodPlan<'a>| plan.bound().start();
     let pods = start(cluster.pod(name).limit("1Gi"))
-        .and_then(|pod| Ok((total(&pod)?, pod, start(cluster.pod("plain"))?)));
+        .and_then(|pod| Ok((pod.total_mebibytes()?, pod, start(cluster.pod("plain"))?)));
     cluster.on_node(&format!("kill -CONT {pid}"))?;
     let (total, pod, plain) = pods?;
     assert_eq!(total, 81440, "NRI failed open");
@@ -29,7 +25,7 @@ fn a_container_that_started_without_its_limit_is_restarted_with_it() -> Outcome 
     pod.wait_for_container("runs again", |status| {
         status["restartCount"] == 1 && status["state"]["running"].is_object()
     })?;
-    assert_eq!((total(&pod)?, plain.restarts()?), (1024, 0));
+    assert_eq!((pod.total_mebibytes()?, plain.restarts()?), (1024, 0));
     pod.fraction("Enforced")?;
     cluster.wait_until_ready()
 }
@@ -42,7 +38,7 @@ fn with_retroactive_enforcement_off_it_is_only_reported() -> Outcome {
     let [pod, _] = start_behind_the_agents_back(&cluster, "tolerated")?;
     assert!(pod.event("NotEnforced")?.contains("because retroactiveEnforcement is off"));
     pod.fraction("NotEnforced")?;
-    assert_eq!((total(&pod)?, pod.restarts()?), (81440, 0));
+    assert_eq!((pod.total_mebibytes()?, pod.restarts()?), (81440, 0));
     drop(pod);
     cluster.install(&["--reset-values"])
 }

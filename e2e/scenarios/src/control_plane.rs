@@ -116,7 +116,7 @@ fn uninstalling_removes_the_node_condition_and_leaves_running_pods_capped() -> O
     let pod = cluster.pod("outlives-chart").limit("1Gi").start()?;
     cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
     cluster.wait_until_uninstalled()?;
-    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
+    assert_eq!(pod.total_mebibytes()?, 1024);
 
     cluster.install(&[])?;
     pod.fraction("Enforced").map(drop)

@@ -74,7 +74,7 @@ fn a_container_without_a_fraction_is_untouched() -> Outcome {
             )?,
             "NVIDIA_VISIBLE_DEVICES=all"
         );
-        assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 81920 - 480);
+        assert_eq!(pod.total_mebibytes()?, 81920 - 480);
     }
     with_sidecar.fraction("Enforced")?;
     assert!(cluster.get("gpufraction/reservation").is_err());
@@ -102,7 +102,7 @@ fn kais_own_annotations_become_limits() -> Outcome {
     let cluster = cluster();
     for (key, value, total) in [("gpu-fraction", "0.05", 4096), ("gpu-memory", "3000", 3000)] {
         let pod = cluster.pod(key).annotate(key, value).start()?;
-        assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, total);
+        assert_eq!(pod.total_mebibytes()?, total);
         pod.fraction("Enforced")?;
     }
     Ok(())
@@ -170,12 +170,7 @@ fn the_example_pods_run_with_their_image_swapped() -> Outcome {
         cluster.kubectl(&format!("create --dry-run=server --filename={}", path.display()))?;
         let pod = plan.spec("schedulerName", example["spec"]["schedulerName"].clone()).start()?;
         let limit = pod.fraction("Enforced")?["spec"]["containers"][0]["limit"].take();
-        assert_eq!(
-            limit,
-            format!("{}Gi", figure::<u64>(&pod.shell("probe info")?, "total_mib")? / 1024),
-            "{}",
-            path.display()
-        );
+        assert_eq!(limit, format!("{}Gi", pod.total_mebibytes()? / 1024), "{}", path.display());
     }
     Ok(())
 }

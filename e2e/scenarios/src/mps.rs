@@ -53,7 +53,7 @@ fn mps_waits_for_its_clients_before_it_stops_and_sm_sharing_is_refused_while_it_
     let refused = cluster.pod("needs-mps").limit("2Gi").mode("sm-sharing").create()?;
     assert!(refused.refusal()?.contains("sm-sharing needs MPS"));
     let sliced = cluster.pod("needs-no-mps").limit("2Gi").start()?;
-    assert_eq!(figure::<u64>(&sliced.shell("probe info")?, "total_mib")?, 2048);
+    assert_eq!(sliced.total_mebibytes()?, 2048);
 
     cluster.install(&[])?;
     refused.wait_until_running()?;

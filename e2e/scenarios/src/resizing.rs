@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::Value;
-use testbed::{Cluster, Pod, figure, until};
+use testbed::{Cluster, Pod, until};
 
 use crate::shared::{Admin, Outcome, cluster};
 
@@ -50,7 +50,7 @@ fn a_higher_limit_reaches_a_running_process_and_lasts_through_restarts() -> Outc
     pod.wait_for_container("runs again", |status| {
         status["restartCount"] == 1 && status["state"]["running"].is_object()
     })?;
-    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 4096);
+    assert_eq!(pod.total_mebibytes()?, 4096);
     assert_eq!(pod.fraction("Enforced")?["status"]["containers"][0]["request"], "3Gi");
     assert_eq!(pod.events("GpuMemoryResized")?.len(), 1, "it never went back to the first limit");
     Ok(())
@@ -100,7 +100,7 @@ fn a_bad_edit_changes_nothing_and_a_good_one_rescues_a_refused_pod() -> Outcome 
     pod.wait_until_running()?;
     pod.edit(&[(LIMIT, "2GB")])?;
     assert_eq!(granted(&cluster, &pod, "write 2G or 2Gi")?["status"]["conditions"][0]["reason"], "Enforced");
-    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
+    assert_eq!(pod.total_mebibytes()?, 1024);
     Ok(())
 }
 
@@ -114,7 +114,7 @@ fn removing_the_annotations_leaves_the_limit_and_the_fraction_says_so() -> Outco
         granted(&cluster, &pod, "the last valid ones stay in force")?["status"]["conditions"][0]["reason"],
         "Enforced"
     );
-    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
+    assert_eq!(pod.total_mebibytes()?, 1024);
     Ok(())
 }
 

@@ -27,7 +27,7 @@ fn the_agent_registers_once_after_each_restart_of_containerd() -> Outcome {
     }
     cluster.wait_until_ready()?;
     let pod = cluster.pod("after-containerd").limit("1Gi").start()?;
-    assert_eq!(figure::<u64>(&pod.shell("probe info")?, "total_mib")?, 1024);
+    assert_eq!(pod.total_mebibytes()?, 1024);
     assert_eq!(
         cluster.daemon_pod("aliquot-agent")?["status"]["containerStatuses"][0]["restartCount"],
         agent["status"]["containerStatuses"][0]["restartCount"]

@@ -201,6 +201,11 @@ impl Pod<'_> {
         self.exec().args(["sh", "-c", script]).read()
     }
 
+    /// The size of the GPU, as a new CUDA process in the container sees it.
+    pub fn total_mebibytes(&self) -> anyhow::Result<u64> {
+        figure(&self.shell("probe info")?, "total_mib")
+    }
+
     /// Edits annotations of the container, given as suffixes and values.
     pub fn edit(&self, changes: &[(&str, &str)]) -> anyhow::Result<()> {
         let changes: Vec<_> =

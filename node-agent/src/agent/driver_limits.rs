@@ -106,10 +106,11 @@ pub(super) fn release(agent: &Agent, grant: &Grant) {
 
 /// The cgroup of a running container whose grant was lost, if the driver holds its limit.
 pub(super) fn recover_cgroup(agent: &Agent, container: &Container) -> Option<String> {
+    if !adjustment::has_driver_limit(container) {
+        return None;
+    }
     // From inside our pod its path reads `../../rest`: the start is missing.
-    let relative = hook::cgroup_of(&container.pid.to_string())
-        .ok()
-        .filter(|_| adjustment::has_driver_limit(container))?;
+    let relative = hook::cgroup_of(&container.pid.to_string()).ok()?;
     let (root, rest) = (&agent.options.cgroup_folder, relative.trim_start_matches("../"));
     let mut folders = VecDeque::from([root.clone()]);
     while let Some(folder) = folders.pop_front() {

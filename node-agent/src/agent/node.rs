@@ -1,4 +1,4 @@
-//! What the agent knows of its node. All tasks share it, and none waits while holding it.
+//! What the agent knows of its node. All tasks share it, and none awaits while holding it.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

@@ -21,6 +21,13 @@ runtimeClassName: nvidia
 # Copied into the GpuFractioningConfig. `kubectl explain gpufractioningconfig.spec.fractioningAgent` lists the fields.
 fractioningAgent: {}
 mpsDaemon: {}
+# If false, MPS does not run, and sm-sharing containers are refused.
+supportSmSharing: true
+compute:
+  # Give a container with no compute share the part of its GPU that its memory request is.
+  shareFromMemory: false
+  # Refuse a container whose share cannot be given in full, rather than run it on less.
+  strict: false
 
 # The operator's own pod.
 logLevel: info

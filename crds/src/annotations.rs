@@ -1,11 +1,11 @@
-//! The pod annotations that ask for a fraction: `<prefix><container>.<suffix>`.
+//! The pod annotations that ask for a fraction: `<prefix><container>.<suffix>`, and our own for a compute share.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
 };
 
-use crate::{AssignedGpu, ComputeMode, Mebibytes, device::NotAUuid};
+use crate::{AssignedGpu, ComputeMode, Mebibytes, Share, device::NotAUuid};
 
 pub const DEFAULT_PREFIX: &str = "nvidia.com/container.";
 
@@ -14,6 +14,11 @@ pub const LIMIT: &str = "gpu-memory.limit";
 pub const DEVICES: &str = "gpus.devices";
 pub const MODE: &str = "gpu-compute.mode";
 const SUFFIXES: [&str; 4] = [REQUEST, LIMIT, DEVICES, MODE];
+
+/// KAI refuses unknown keys under its own prefix, so the compute share has another. The container's name follows.
+pub const SHARE_PREFIX: &str = "compute.aliquot.dev/";
+/// Stands for the suffix that a share's key lacks. No key can end in it.
+const SHARE: &str = "/";
 
 /// Pod-level keys that KAI turns into per-container ones, at the latest when it binds the pod.
 const KAI_KEYS: [&str; 2] = ["gpu-fraction", "gpu-memory"];
@@ -29,6 +34,7 @@ pub struct Fraction {
     pub mode: ComputeMode,
     /// Empty until KAI binds the pod, and for a container that gets its GPU some other way.
     pub gpus: Vec<AssignedGpu>,
+    pub share: Option<Share>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -61,10 +67,14 @@ impl<'a> Annotations<'a> {
 
     /// Whether the pod asks for a fraction in any form, valid or not.
     pub fn asks_for_fraction(&self) -> bool {
-        KAI_KEYS.iter().any(|&key| self.all.contains_key(key)) || !self.fractional_containers().is_empty()
+        self.has_kai_keys() || !self.fractional_containers().is_empty()
     }
 
-    /// The containers named by a memory key, or by an unknown key that may be a misspelt one.
+    fn has_kai_keys(&self) -> bool {
+        KAI_KEYS.iter().any(|&key| self.all.contains_key(key))
+    }
+
+    /// The containers named by a memory key or a share, or by an unknown key that may be a misspelt one.
     pub fn fractional_containers(&self) -> BTreeSet<&'a str> {
         self.entries().filter(|entry| ![DEVICES, MODE].contains(&entry.suffix)).map(|e| e.container).collect()
     }
@@ -76,12 +86,14 @@ impl<'a> Annotations<'a> {
     }
 
     /// The reading for `failOpen`: a bad memory value means no fraction, a bad mode the default one, and bad
-    /// devices none. Also returns what was wrong.
+    /// devices or a bad share none. Also returns what was wrong.
     pub fn salvage_fraction(&self, container: &str) -> (Option<Fraction>, Vec<AnnotationError>) {
         let own = || self.entries().filter(|entry| entry.container == container);
         let entry = |suffix: &str| own().find(|entry| entry.suffix == suffix);
-        let mut errors: Vec<_> =
-            own().filter(|e| !SUFFIXES.contains(&e.suffix)).map(unknown_suffix).collect();
+        let mut errors: Vec<_> = own()
+            .filter(|e| e.suffix != SHARE && !SUFFIXES.contains(&e.suffix))
+            .map(unknown_suffix)
+            .collect();
 
         let size = |suffix| entry(suffix).map(|entry| entry.parse(str::parse::<Mebibytes>)).transpose();
         let (request, limit) = match (size(REQUEST), size(LIMIT)) {
@@ -91,17 +103,27 @@ impl<'a> Annotations<'a> {
                 return (None, errors);
             }
         };
-        let Some(limit) = limit.or(request) else { return (None, errors) };
+        let share = entry(SHARE).and_then(|e| e.parse(str::parse).map_err(|error| errors.push(error)).ok());
+        let Some(limit) = limit.or(request) else {
+            let advice =
+                format!("a compute share needs a memory limit too; add {}", self.key(container, LIMIT));
+            errors.extend(entry(SHARE).filter(|_| !self.has_kai_keys()).map(|entry| entry.error(advice)));
+            return (None, errors);
+        };
         // KAI rounds a portion up, so its binder can write a request just above the user's limit.
         let request = request.unwrap_or(limit).min(limit);
 
         let mode = entry(MODE).and_then(|e| e.parse(str::parse).map_err(|error| errors.push(error)).ok());
         let gpus =
             entry(DEVICES).and_then(|e| e.parse(parse_devices).map_err(|error| errors.push(error)).ok());
-        (
-            Some(Fraction { request, limit, mode: mode.unwrap_or_default(), gpus: gpus.unwrap_or_default() }),
-            errors,
-        )
+        let (mode, gpus) = (mode.unwrap_or_default(), gpus.unwrap_or_default());
+        (Some(Fraction { request, limit, mode, gpus, share }), errors)
+    }
+
+    /// The key of one of a container's annotations.
+    pub fn key(&self, container: &str, suffix: &str) -> String {
+        let dot = if self.prefix.ends_with(['.', '/']) { "" } else { "." };
+        format!("{}{dot}{container}.{suffix}", self.prefix)
     }
 
     /// The error for the first key that names none of the pod's containers.
@@ -116,6 +138,9 @@ impl<'a> Annotations<'a> {
     fn entries(&self) -> impl Iterator<Item = Entry<'a>> + use<'a> {
         let prefix = self.prefix;
         self.all.iter().filter_map(move |(key, value)| {
+            if let Some(container) = key.strip_prefix(SHARE_PREFIX) {
+                return Some(Entry { key, container, suffix: SHARE, value });
+            }
             let rest = key.strip_prefix(prefix)?;
             // A container's name has no dot, and a configured prefix may lack its last one.
             let rest = if prefix.ends_with(['.', '/']) { rest } else { rest.strip_prefix('.')? };

@@ -13,6 +13,7 @@ pub const GRANTED: &str = "Granted";
 /// On a `GpuNode`.
 pub const REQUESTS_FIT: &str = "RequestsFit";
 pub const MEMORY_ACCOUNTED: &str = "MemoryAccounted";
+pub const MPS_READY: &str = "MpsReady";
 /// KAI places a fractional pod only on a node where this condition is `True`.
 pub const NODE_READY: &str = "gpu-fractioning.nvidia.com/Ready";
 
@@ -40,6 +41,13 @@ pub enum Reason {
     Overbooked,
     AllAccounted,
     UnaccountedMemory,
+    MpsIdle,
+    MpsServing,
+    MpsDisabled,
+    MpsDown,
+    MpsFailing,
+    MpsUpdating,
+    MpsRestarted,
 
     // On a GpuFraction.
     Enforced,
@@ -51,6 +59,9 @@ pub enum Reason {
     Finished,
     AsAsked,
     NotAsAsked,
+    ShareReduced,
+    NotExclusive,
+    OutsideMps,
 
     // Events on a pod.
     GpuMemoryLimitReached,
@@ -59,6 +70,7 @@ pub enum Reason {
     GpuMemoryEvicted,
     GpuMemoryReclaimed,
     GpuMemoryResized,
+    MpsLost,
 }
 
 impl Reason {
@@ -72,6 +84,8 @@ impl Reason {
                 | Self::AgentReady
                 | Self::WithinCapacity
                 | Self::AllAccounted
+                | Self::MpsIdle
+                | Self::MpsServing
                 | Self::Enforced
                 | Self::AsAsked
                 | Self::GpuMemoryReclaimed

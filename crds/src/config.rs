@@ -50,6 +50,8 @@ pub struct ConfigSpec {
     pub fractioning_agent: AgentConfig,
     #[serde(default)]
     pub mps_daemon: MpsConfig,
+    #[serde(default)]
+    pub compute: ComputeConfig,
     /// Kept for objects written for NVIDIA's operator. It has no effect.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub metrics_agent: Option<AnyObject>,
@@ -93,6 +95,8 @@ pub struct AgentConfig {
 #[derive(Clone, Debug, Serialize, Deserialize, JsonSchema)]
 #[serde(default, rename_all = "camelCase")]
 pub struct MpsConfig {
+    /// Run the supervisor. If false, sm-sharing containers are refused.
+    pub enabled: bool,
     pub log_level: LogLevel,
     /// The longest wait before MPS is started again.
     pub backoff: GoDuration,
@@ -102,9 +106,25 @@ pub struct MpsConfig {
     pub graceful_stop_delay: GoDuration,
     /// The restarts in a row after which the supervisor exits. 0 means no limit.
     pub max_retries: u32,
+    /// How often MPS is checked while a container needs it.
+    pub probe_interval: GoDuration,
+    /// How long a check may take. MPS is restarted after two failures in a row.
+    pub probe_timeout: GoDuration,
+    /// Have MPS log its memory accounting, on driver r615 and later.
+    pub audit_log: bool,
     /// The supervisor's resources. MPS takes about 50Mi of memory for each GPU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub resources: Option<ResourceRequirements>,
+}
+
+/// Compute shares.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(default, rename_all = "camelCase")]
+pub struct ComputeConfig {
+    /// Give a container that asks for no share the part of its GPU that its memory request is.
+    pub share_from_memory: bool,
+    /// Refuse a container whose share cannot be given in full, rather than run it on less.
+    pub strict: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -158,11 +178,15 @@ impl Default for AgentConfig {
 impl Default for MpsConfig {
     fn default() -> Self {
         Self {
+            enabled: true,
             log_level: LogLevel::Info,
             backoff: GoDuration("5s".into()),
             stable_threshold: GoDuration("5m".into()),
             graceful_stop_delay: GoDuration("60s".into()),
             max_retries: 0,
+            probe_interval: GoDuration("10s".into()),
+            probe_timeout: GoDuration("20s".into()),
+            audit_log: false,
             resources: None,
         }
     }

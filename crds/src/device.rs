@@ -26,6 +26,18 @@ pub struct AssignedGpu {
 )]
 pub struct NotAUuid;
 
+impl GpuUuid {
+    pub fn from_number(number: u128) -> Self {
+        let digits = format!("{number:032x}");
+        Self(format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-")))
+    }
+
+    /// The UUID as one number, whose big-endian bytes are those that CUDA gives.
+    pub fn number(&self) -> u128 {
+        u128::from_str_radix(&self.0.trim_start_matches("GPU-").replace('-', ""), 16).unwrap_or(0)
+    }
+}
+
 impl FromStr for GpuUuid {
     type Err = NotAUuid;
 

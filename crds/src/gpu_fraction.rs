@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ComputeMode, Fraction, GpuUuid, Mebibytes, gpu_node::Grant};
+use crate::{ComputeMode, Fraction, GpuUuid, Mebibytes, Share, gpu_node::Grant};
 
 /// What the pod's annotations ask for. To change it, edit the annotations.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -21,6 +21,7 @@ use crate::{ComputeMode, Fraction, GpuUuid, Mebibytes, gpu_node::Grant};
     printcolumn(name = "Request", type_ = "string", json_path = ".spec.containers[0].request"),
     printcolumn(name = "Limit", type_ = "string", json_path = ".spec.containers[0].limit"),
     printcolumn(name = "Mode", type_ = "string", json_path = ".spec.containers[0].mode"),
+    printcolumn(name = "Share", type_ = "string", json_path = ".status.containers[0].share"),
     printcolumn(name = "Node", type_ = "string", json_path = ".status.node"),
     printcolumn(
         name = "Ready",
@@ -35,7 +36,7 @@ use crate::{ComputeMode, Fraction, GpuUuid, Mebibytes, gpu_node::Grant};
     printcolumn(
         name = "Granted",
         type_ = "string",
-        json_path = ".status.conditions[?(@.type=='Granted')].status"
+        json_path = ".status.conditions[?(@.type=='Granted')].reason"
     ),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
     printcolumn(
@@ -73,7 +74,7 @@ pub struct GpuFractionStatus {
     /// What the node's agent has granted.
     #[serde(default)]
     pub containers: Vec<ContainerFraction>,
-    /// `Ready`: the containers are held to their limits. `Granted`: those are the limits asked for.
+    /// `Ready`: the containers are held to their limits. `Granted`: limits and shares are as asked.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }
@@ -90,16 +91,29 @@ pub struct ContainerFraction {
     /// The GPUs that KAI assigned.
     #[serde(default)]
     pub gpus: Vec<GpuUuid>,
+    /// The compute share. In the status it is the one in force, after rounding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<Share>,
+    /// The SMs that the container is confined to.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sms: Option<u16>,
 }
 
 impl ContainerFraction {
     pub fn asked(name: &str, fraction: Fraction) -> Self {
-        let Fraction { request, limit, mode, gpus } = fraction;
-        Self { name: name.into(), request, limit, mode, gpus: gpus.into_iter().map(|gpu| gpu.uuid).collect() }
+        let Fraction { request, limit, mode, gpus, share } = fraction;
+        let gpus = gpus.into_iter().map(|gpu| gpu.uuid).collect();
+        Self { name: name.into(), request, limit, mode, gpus, share, sms: None }
     }
 
     pub fn granted(grant: &Grant) -> Self {
-        let &Grant { request, limit, mode, .. } = grant;
-        Self { name: grant.container.clone(), request, limit, mode, gpus: grant.gpus.clone() }
+        let &Grant { request, limit, mode, share, sms, .. } = grant;
+        Self { name: grant.container.clone(), request, limit, mode, gpus: grant.gpus.clone(), share, sms }
+    }
+
+    /// Whether the grant answers this request. Its share may still have been rounded or reduced.
+    pub fn is_answered_by(&self, grant: &Grant) -> bool {
+        let share = self.share.and(grant.asked_share);
+        *self == Self { share, sms: None, ..Self::granted(grant) }
     }
 }

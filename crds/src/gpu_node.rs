@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ComputeMode, GpuUuid, Mebibytes};
+use crate::{ComputeMode, GpuUuid, Mebibytes, Reason, Share, condition::Verdict, config::ComputeConfig};
 
 /// The settings for this node, which the operator takes from the config object and the node's labels.
 #[derive(CustomResource, Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -49,6 +49,17 @@ pub struct GpuNodeSpec {
     pub eviction: Response,
     /// What to do about a fractional container that started without its limit.
     pub retroactive_enforcement: Response,
+    pub compute: ComputeConfig,
+    pub mps: MpsSetting,
+}
+
+/// Whether the node takes sm-sharing containers. Outdated means that its MPS pod is to be replaced once none is left.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum MpsSetting {
+    #[default]
+    Enabled,
+    Outdated,
+    Disabled,
 }
 
 /// The back end to use. Auto takes Driver where its proof passes, and otherwise Guard.
@@ -87,7 +98,8 @@ pub struct GpuNodeStatus {
     /// One entry for each fractional container on the node.
     #[serde(default)]
     pub grants: Vec<Grant>,
-    /// `Ready`: a new container can be held to its limit. `RequestsFit` and `MemoryAccounted` are warnings.
+    /// `Ready`: a new container can be held to its limit. `MpsReady`: it can be an sm-sharing one.
+    /// `RequestsFit` and `MemoryAccounted` are warnings.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }
@@ -139,4 +151,41 @@ pub struct Grant {
     /// Why the grant differs from the annotations, or what a resize has yet to do.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub note: Option<String>,
+    /// The compute share in force for new processes, after rounding.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub share: Option<Share>,
+    /// The SMs that new processes are confined to, on the GPU where they get fewest.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sms: Option<u16>,
+    /// The share that the container asks for, or is due by its memory request.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub asked_share: Option<Share>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_problem: Option<ComputeProblem>,
+}
+
+/// Why a container does not have the compute that it asked for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub struct ComputeProblem {
+    pub reason: ComputeReason,
+    /// What happened, and what to do.
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum ComputeReason {
+    ShareReduced,
+    NotExclusive,
+    OutsideMps,
+}
+
+impl ComputeProblem {
+    pub fn verdict(&self) -> Verdict {
+        match self.reason {
+            ComputeReason::ShareReduced => Reason::ShareReduced,
+            ComputeReason::NotExclusive => Reason::NotExclusive,
+            ComputeReason::OutsideMps => Reason::OutsideMps,
+        }
+        .because(&self.message)
+    }
 }

@@ -9,6 +9,7 @@ pub mod gpu_fraction;
 pub mod gpu_node;
 mod mode;
 mod quantity;
+mod share;
 pub mod yaml;
 
 pub use annotations::{Annotations, Fraction};
@@ -19,3 +20,4 @@ pub use gpu_fraction::GpuFraction;
 pub use gpu_node::GpuNode;
 pub use mode::ComputeMode;
 pub use quantity::{Mebibytes, QuantityError};
+pub use share::{Share, ShareError};

@@ -147,7 +147,13 @@ fn salvage_drops_only_the_bad_part() {
     let size = Mebibytes(1024);
     assert_eq!(
         fraction,
-        Some(Fraction { request: size, limit: size, mode: ComputeMode::TimeSlicing, gpus: vec![] })
+        Some(Fraction {
+            request: size,
+            limit: size,
+            mode: ComputeMode::TimeSlicing,
+            gpus: vec![],
+            share: None
+        })
     );
     assert_eq!(errors.len(), 2);
     assert_eq!(salvage(&[(REQUEST, "1Gi"), (LIMIT, "2GB")]).0, None);
@@ -177,4 +183,23 @@ fn stored_sizes_read_back_unchanged() {
     for size in [0, 1, 954, 1024, 81920].map(Mebibytes) {
         assert_eq!(serde_json::from_value::<Mebibytes>(serde_json::to_value(size).unwrap()).unwrap(), size);
     }
+}
+
+#[test]
+fn a_compute_share_belongs_to_a_container_with_a_memory_limit() {
+    let read = |pairs: &[(&str, &str)]| {
+        let all = pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect();
+        let fraction = Annotations::new(DEFAULT_PREFIX, &all).fraction("main");
+        fraction.map(|fraction| fraction?.share.map(String::from)).map_err(|error| error.to_string())
+    };
+    let (limit, share) = (("nvidia.com/container.main.gpu-memory.limit", "1Gi"), "compute.aliquot.dev/main");
+    assert_eq!(read(&[limit, (share, "0.25")]), Ok(Some("25%".into())));
+    assert_eq!(read(&[limit, ("compute.aliquot.dev/other", "0.25")]), Ok(None));
+    assert_eq!(
+        read(&[("gpu-fraction", "0.5"), (share, "0.25")]),
+        Ok(None),
+        "KAI has yet to write the request"
+    );
+    assert!(read(&[limit, (share, "25")]).unwrap_err().ends_with("write 25%"));
+    assert!(read(&[(share, "0.25")]).unwrap_err().ends_with(&format!("add {}", limit.0)));
 }

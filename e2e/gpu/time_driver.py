@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from collections.abc import Callable
 from ctypes import byref, c_size_t, c_uint64, c_void_p
 from functools import partial
 
@@ -13,19 +14,14 @@ from timing import microseconds, serve
 EMPTY_KERNEL = b".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry empty() { ret; }\n"
 
 
-def measure() -> None:
-    cuda = ctypes.CDLL("libcuda.so.1")
-    context, module, kernel, stream, graph, executable = (c_void_p() for _ in range(6))
-    pointer = c_uint64()
+def check(*statuses: int) -> None:
+    if any(statuses):
+        raise RuntimeError(f"CUDA returned {statuses}")
 
-    def check(*statuses: int) -> None:
-        if any(statuses):
-            raise RuntimeError(f"CUDA returned {statuses}")
 
-    started = time.perf_counter()
-    check(cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(byref(context), 0), cuda.cuCtxSetCurrent(context))
-    start = (time.perf_counter() - started) * 1e6
-
+def launch_timer(cuda: ctypes.CDLL, runs: int) -> Callable[[], str]:
+    """What times the launches of an empty kernel, and of a graph of it, in the current context."""
+    module, kernel, stream, graph, executable = (c_void_p() for _ in range(5))
     check(cuda.cuModuleLoadData(byref(module), EMPTY_KERNEL))
     check(cuda.cuModuleGetFunction(byref(kernel), module, b"empty"), cuda.cuStreamCreate(byref(stream), 1))
     launch = partial(cuda.cuLaunchKernel, kernel, 1, 1, 1, 1, 1, 1, 0, stream, None, None)
@@ -39,18 +35,22 @@ def measure() -> None:
     replay = partial(cuda.cuGraphLaunch, executable, stream)
     check(replay())
 
-    def finish() -> None:
-        check(cuda.cuStreamSynchronize(stream))
+    def timed(operation: Callable[[], object]) -> float:
+        return microseconds(operation, 400, runs, lambda: check(cuda.cuStreamSynchronize(stream)))
+
+    return lambda: f"kernel={timed(launch)} graph={timed(replay)}"
+
+
+def measure() -> None:
+    cuda, context, pointer = ctypes.CDLL("libcuda.so.1"), c_void_p(), c_uint64()
+    started = time.perf_counter()
+    check(cuda.cuInit(0), cuda.cuDevicePrimaryCtxRetain(byref(context), 0), cuda.cuCtxSetCurrent(context))
+    start = (time.perf_counter() - started) * 1e6
 
     def malloc_and_free() -> None:
         check(cuda.cuMemAlloc_v2(byref(pointer), c_size_t(16 << 20)), cuda.cuMemFree_v2(pointer))
 
-    print(
-        f"start={start}",
-        f"kernel={microseconds(launch, 400, 21, finish)}",
-        f"graph={microseconds(replay, 400, 21, finish)}",
-        f"malloc={microseconds(malloc_and_free, 1, 201)}",
-    )
+    print(f"{start=}", launch_timer(cuda, runs=21)(), f"malloc={microseconds(malloc_and_free, 1, 201)}")
 
 
 def turn() -> str:

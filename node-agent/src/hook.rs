@@ -7,9 +7,9 @@ use std::{
     net::Shutdown,
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
+    time::Duration,
 };
 
-use aliquot_ledger::{CONTAINER_FOLDER, GUARD_FILE};
 use anyhow::{Context, ensure};
 use rustix::{
     fs::{Mode, OFlags, ResolveFlags, openat2},
@@ -17,6 +17,11 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
+use crate::mps;
+
+/// What the runtime allows the hook.
+pub(crate) const DEADLINE: Duration = Duration::from_mins(1);
+const MPS_DEADLINE: Duration = Duration::from_secs(50);
 const LONGEST_PRELOAD_LIST: u64 = 64 << 10;
 /// The agent's answer when the limit is in force. Any other is the reason why not.
 pub(crate) const LIMIT_SET: &str = "ok";
@@ -32,6 +37,9 @@ pub(crate) struct Options {
     /// The socket at which to ask the agent for the driver's limit.
     #[arg(long)]
     agent: Option<PathBuf>,
+    /// The folder of the MPS supervisor, which must have MPS working first.
+    #[arg(long)]
+    mps: Option<mps::Folder>,
 }
 
 #[derive(Deserialize)]
@@ -55,19 +63,21 @@ pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
             Some(path) => read_list(Path::new("/"), path),
             None => read_list(&root_of(&state.bundle)?, Path::new("etc/ld.so.preload")),
         };
+        let own = own.context("cannot read the container's own /etc/ld.so.preload")?;
         // In place, because the file is already mounted.
-        fs::write(
-            preload,
-            preload_list(&own.context("cannot read the container's own /etc/ld.so.preload")?),
-        )?;
+        fs::write(preload, preload_list(&own, &fs::read(preload)?))?;
+    }
+    if let Some(folder) = &options.mps {
+        let advice =
+            "sm-sharing needs MPS, which does not work on this node; see the log of its aliquot-mps pod";
+        folder.wait_until_working(MPS_DEADLINE).context(advice)?;
     }
     options.agent.as_ref().map_or(Ok(()), |socket| ask_for_limit(socket, state))
 }
 
-/// The guard comes last: it passes calls straight to the kernel, past any library after it.
-pub(crate) fn preload_list(own: &[u8]) -> Vec<u8> {
-    let separator = if own.is_empty() { "" } else { "\n" };
-    [own, format!("{separator}{CONTAINER_FOLDER}/{GUARD_FILE}\n").as_bytes()].concat()
+/// Ours come last: the guard passes calls straight to the kernel, past any library after it.
+fn preload_list(own: &[u8], ours: &[u8]) -> Vec<u8> {
+    [own, if own.is_empty() { b"" } else { b"\n" }, ours].concat()
 }
 
 pub(crate) fn cgroup_of(process: &str) -> anyhow::Result<String> {
@@ -128,10 +138,7 @@ mod tests {
         fs::write(image.path().join("list"), "/lib/own.so").unwrap();
         symlink("/list", image.path().join("inside")).unwrap();
         symlink("../../../../../etc/passwd", image.path().join("outside")).unwrap();
-        assert_eq!(
-            preload_list(&read("inside").unwrap()),
-            b"/lib/own.so\n/run/aliquot/libaliquot_guard.so\n"
-        );
+        assert_eq!(preload_list(&read("inside").unwrap(), b"/ours.so\n"), b"/lib/own.so\n/ours.so\n");
         assert_eq!(read("outside").unwrap(), b"");
     }
 

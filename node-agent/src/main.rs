@@ -3,10 +3,12 @@
 
 mod agent;
 mod backoff;
+mod cuda;
+mod files;
 mod hook;
 mod mps;
+mod processes;
 mod readiness;
-mod trial;
 
 use clap::{Parser, Subcommand};
 
@@ -29,9 +31,8 @@ enum Role {
     /// Run by the OCI runtime before a fractional container starts.
     #[command(hide = true)]
     Hook(hook::Options),
-    /// Run by the agent, to see whether a cap holds.
-    #[command(hide = true)]
-    Trial { device: i32 },
+    #[command(flatten)]
+    Cuda(cuda::Program),
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -42,6 +43,6 @@ async fn main() -> anyhow::Result<()> {
         Role::Agent(options) => Box::pin(agent::run(options)).await,
         Role::Mps(options) => mps::run(options).await,
         Role::Hook(options) => hook::run(&options),
-        Role::Trial { device } => trial::run(device),
+        Role::Cuda(program) => program.run(),
     }
 }

@@ -33,6 +33,21 @@ spec:
         properties:
           spec:
             properties:
+              compute:
+                default:
+                  shareFromMemory: false
+                  strict: false
+                description: Compute shares.
+                properties:
+                  shareFromMemory:
+                    default: false
+                    description: Give a container that asks for no share the part of its GPU that its memory request is.
+                    type: boolean
+                  strict:
+                    default: false
+                    description: Refuse a container whose share cannot be given in full, rather than run it on less.
+                    type: boolean
+                type: object
               fractioningAgent:
                 default:
                   annotationPrefix: nvidia.com/container.
@@ -132,18 +147,30 @@ spec:
                 x-kubernetes-preserve-unknown-fields: true
               mpsDaemon:
                 default:
+                  auditLog: false
                   backoff: 5s
+                  enabled: true
                   gracefulStopDelay: 60s
                   logLevel: info
                   maxRetries: 0
+                  probeInterval: 10s
+                  probeTimeout: 20s
                   stableThreshold: 5m
                 description: The supervisor of MPS, which sm-sharing containers run under.
                 properties:
+                  auditLog:
+                    default: false
+                    description: Have MPS log its memory accounting, on driver r615 and later.
+                    type: boolean
                   backoff:
                     default: 5s
                     description: The longest wait before MPS is started again.
                     pattern: ^(0|([0-9]{1,6}(\.[0-9]+)?(ns|us|µs|ms|s|m|h))+)$
                     type: string
+                  enabled:
+                    default: true
+                    description: Run the supervisor. If false, sm-sharing containers are refused.
+                    type: boolean
                   gracefulStopDelay:
                     default: 60s
                     description: How long MPS waits for its clients when it is stopped.
@@ -164,6 +191,16 @@ spec:
                     format: uint32
                     minimum: 0.0
                     type: integer
+                  probeInterval:
+                    default: 10s
+                    description: How often MPS is checked while a container needs it.
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]+)?(ns|us|µs|ms|s|m|h))+)$
+                    type: string
+                  probeTimeout:
+                    default: 20s
+                    description: How long a check may take. MPS is restarted after two failures in a row.
+                    pattern: ^(0|([0-9]{1,6}(\.[0-9]+)?(ns|us|µs|ms|s|m|h))+)$
+                    type: string
                   resources:
                     description: The supervisor's resources. MPS takes about 50Mi of memory for each GPU.
                     nullable: true

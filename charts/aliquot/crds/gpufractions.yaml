@@ -25,6 +25,9 @@ spec:
     - jsonPath: .spec.containers[0].mode
       name: Mode
       type: string
+    - jsonPath: .status.containers[0].share
+      name: Share
+      type: string
     - jsonPath: .status.node
       name: Node
       type: string
@@ -34,7 +37,7 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Ready')].reason
       name: Reason
       type: string
-    - jsonPath: .status.conditions[?(@.type=='Granted')].status
+    - jsonPath: .status.conditions[?(@.type=='Granted')].reason
       name: Granted
       type: string
     - jsonPath: .metadata.creationTimestamp
@@ -93,6 +96,18 @@ spec:
                       description: The memory booked on each GPU.
                       pattern: ^(0|[1-9][0-9]*[MG]i)$
                       type: string
+                    share:
+                      description: The compute share. In the status it is the one in force, after rounding.
+                      nullable: true
+                      pattern: ^(100|[1-9][0-9]?(\.[0-9]{1,2})?|0\.([1-9][0-9]?|0[1-9]))%$
+                      type: string
+                    sms:
+                      description: The SMs that the container is confined to.
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                   required:
                   - limit
                   - mode
@@ -107,7 +122,7 @@ spec:
             properties:
               conditions:
                 default: []
-                description: '`Ready`: the containers are held to their limits. `Granted`: those are the limits asked for.'
+                description: '`Ready`: the containers are held to their limits. `Granted`: limits and shares are as asked.'
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -168,6 +183,18 @@ spec:
                       description: The memory booked on each GPU.
                       pattern: ^(0|[1-9][0-9]*[MG]i)$
                       type: string
+                    share:
+                      description: The compute share. In the status it is the one in force, after rounding.
+                      nullable: true
+                      pattern: ^(100|[1-9][0-9]?(\.[0-9]{1,2})?|0\.([1-9][0-9]?|0[1-9]))%$
+                      type: string
+                    sms:
+                      description: The SMs that the container is confined to.
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                   required:
                   - limit
                   - mode

@@ -61,12 +61,35 @@ spec:
                 - Driver
                 - Guard
                 type: string
+              compute:
+                default:
+                  shareFromMemory: false
+                  strict: false
+                description: Compute shares.
+                properties:
+                  shareFromMemory:
+                    default: false
+                    description: Give a container that asks for no share the part of its GPU that its memory request is.
+                    type: boolean
+                  strict:
+                    default: false
+                    description: Refuse a container whose share cannot be given in full, rather than run it on less.
+                    type: boolean
+                type: object
               eviction:
                 default: Enforce
                 description: What to do about bursting containers when another cannot get its request.
                 enum:
                 - Enforce
                 - Report
+                type: string
+              mps:
+                default: Enabled
+                description: Whether the node takes sm-sharing containers. Outdated means that its MPS pod is to be replaced once none is left.
+                enum:
+                - Enabled
+                - Outdated
+                - Disabled
                 type: string
               retroactiveEnforcement:
                 default: Enforce
@@ -101,7 +124,9 @@ spec:
                 type: string
               conditions:
                 default: []
-                description: '`Ready`: a new container can be held to its limit. `RequestsFit` and `MemoryAccounted` are warnings.'
+                description: |-
+                  `Ready`: a new container can be held to its limit. `MpsReady`: it can be an sm-sharing one.
+                  `RequestsFit` and `MemoryAccounted` are warnings.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -180,6 +205,28 @@ spec:
                 items:
                   description: What one container was given.
                   properties:
+                    askedShare:
+                      description: The share that the container asks for, or is due by its memory request.
+                      nullable: true
+                      pattern: ^(100|[1-9][0-9]?(\.[0-9]{1,2})?|0\.([1-9][0-9]?|0[1-9]))%$
+                      type: string
+                    computeProblem:
+                      description: Why a container does not have the compute that it asked for.
+                      nullable: true
+                      properties:
+                        message:
+                          description: What happened, and what to do.
+                          type: string
+                        reason:
+                          enum:
+                          - ShareReduced
+                          - NotExclusive
+                          - OutsideMps
+                          type: string
+                      required:
+                      - message
+                      - reason
+                      type: object
                     container:
                       description: The container's name.
                       type: string
@@ -216,6 +263,18 @@ spec:
                       description: The memory booked on each GPU.
                       pattern: ^(0|[1-9][0-9]*[MG]i)$
                       type: string
+                    share:
+                      description: The compute share in force for new processes, after rounding.
+                      nullable: true
+                      pattern: ^(100|[1-9][0-9]?(\.[0-9]{1,2})?|0\.([1-9][0-9]?|0[1-9]))%$
+                      type: string
+                    sms:
+                      description: The SMs that new processes are confined to, on the GPU where they get fewest.
+                      format: uint16
+                      maximum: 65535.0
+                      minimum: 0.0
+                      nullable: true
+                      type: integer
                     unenforced:
                       description: Set if the container runs without its limit, and says why it is left running.
                       nullable: true

@@ -12,6 +12,13 @@ spec:
   {{- with .Values.fractioningAgent }}
   fractioningAgent: {{- toYaml . | nindent 4 }}
   {{- end }}
-  {{- with .Values.mpsDaemon }}
+  {{- $mps := deepCopy (.Values.mpsDaemon | default dict) }}
+  {{- if eq (toString .Values.supportSmSharing) "false" }}
+  {{- $_ := set $mps "enabled" false }}
+  {{- end }}
+  {{- with $mps }}
   mpsDaemon: {{- toYaml . | nindent 4 }}
+  {{- end }}
+  {{- with .Values.compute }}
+  compute: {{- toYaml . | nindent 4 }}
   {{- end }}

@@ -44,7 +44,11 @@ metadata:
 rules:
   - apiGroups: [apps]
     resources: [daemonsets]
-    verbs: [list, watch, create, patch]
+    verbs: [list, watch, create, patch, delete]
+  # To replace an MPS pod that has no clients.
+  - apiGroups: [""]
+    resources: [pods]
+    verbs: [delete]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole

@@ -14,7 +14,9 @@ pub fn product(target: &Path) -> anyhow::Result<Image> {
     for program in ["aliquot-operator", "aliquot-node"] {
         image.copy(&target.join("release").join(program), &format!("usr/bin/{program}"))?;
     }
-    image.copy(&target.join("tenant/libaliquot_guard.so"), "usr/lib/aliquot/libaliquot_guard.so")?;
+    for library in ["libaliquot_guard.so", "libaliquot_partition.so"] {
+        image.copy(&target.join("tenant").join(library), &format!("usr/lib/aliquot/{library}"))?;
+    }
     image.add_glibc(&target.join("release/aliquot-node"))?;
     image.text("usr/share/doc/aliquot/LICENSE", include_str!("../../../LICENSE"));
     // Some platforms put the driver under /usr/local/nvidia, as CUDA's own images expect.

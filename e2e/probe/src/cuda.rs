@@ -13,11 +13,11 @@ use libloading::Library;
 pub(crate) const MIB: u64 = 1 << 20;
 
 const OUT_OF_MEMORY: c_int = 2;
-const NOT_FOUND: c_int = 500;
+pub(crate) const NOT_FOUND: c_int = 500;
 const MPS_ENABLED: c_int = 133;
 const POSIX_DESCRIPTOR: c_int = 1;
 
-pub(crate) struct Cuda(Library);
+pub(crate) struct Cuda(pub(crate) Library);
 
 #[derive(Clone, Copy)]
 pub(crate) enum Place {
@@ -33,8 +33,8 @@ pub(crate) struct IpcHandle(pub(crate) [u8; 64]);
 
 #[derive(Debug)]
 pub(crate) struct Error {
-    function: &'static str,
-    code: c_int,
+    pub(crate) function: &'static str,
+    pub(crate) code: c_int,
 }
 
 /// Calls a function of libcuda, with each argument's C type beside it.
@@ -44,11 +44,13 @@ macro_rules! call {
         // SAFETY: the types are those of cuda.h.
         let code = unsafe {
             let symbol = $cuda.0.get::<unsafe extern "C" fn($($type),*) -> c_int>(function.as_bytes());
-            symbol.map_or(NOT_FOUND, |symbol| symbol($($argument),*))
+            symbol.map_or($crate::cuda::NOT_FOUND, |symbol| symbol($($argument),*))
         };
         if code == 0 { Ok(()) } else { Err(Error { function, code }) }
     }};
 }
+
+pub(crate) use call;
 
 impl Cuda {
     pub(crate) fn load() -> anyhow::Result<Self> {

@@ -1,5 +1,6 @@
 //! A tenant for the tests. It uses only the CUDA driver API, so it runs on real and simulated GPUs alike.
 
+mod compute;
 mod cuda;
 mod hazards;
 mod shell;
@@ -15,6 +16,8 @@ const FILL_STEP: u64 = 64;
 enum Command {
     /// Print the GPU's size and free memory, and whether this process is attached to MPS.
     Info,
+    /// Print the SM count that this process is told, and how many SMs a kernel runs on.
+    Sms,
     /// Allocate in 64 MiB steps until refused, and print how much that gave.
     Fill,
     /// Allocate this much and keep it, or exit with status 1.
@@ -36,6 +39,7 @@ fn main() -> anyhow::Result<()> {
         Command::Shell => shell::run(&cuda)?,
         Command::Churn => hazards::churn(&cuda)?,
         Command::Info => println!("{}", cuda.info()?),
+        Command::Sms => println!("{}", cuda.sms()?),
         Command::Fill => println!("held_mib={}", fill(|| cuda.alloc(FILL_STEP * MIB))?),
         Command::Hold { mib } => {
             cuda.alloc(mib.saturating_mul(MIB)).with_context(|| format!("{mib} MiB refused"))?;

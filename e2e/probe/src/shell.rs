@@ -38,6 +38,20 @@ fn step(cuda: &Cuda, held: &mut Held, words: &[&str]) -> anyhow::Result<Option<S
     match *words {
         ["context"] => cuda.use_device(0)?,
         ["context", ordinal] => cuda.use_device(ordinal.parse()?)?,
+        ["runtime-context"] => cuda.use_device_like_the_runtime()?,
+        ["own-context"] => cuda.create_context()?,
+        ["own-green-context"] => cuda.create_green_context()?,
+        ["destroy-context"] => cuda.destroy_context()?,
+        ["reset"] => cuda.reset()?,
+        ["launch", kernel @ ("spin" | "crash")] => cuda.launch(kernel, 0)?,
+        ["sms"] => return Ok(Some(cuda.sms()?)),
+        ["in-thread", ref steps @ ..] => {
+            let take_all = || steps.iter().try_fold(None, |_, word| step(cuda, held, &[word]));
+            return std::thread::scope(|scope| scope.spawn(take_all).join())
+                .ok()
+                .context("the thread panicked")?;
+        }
+        ["lookups"] => return Ok(Some(cuda.lookups()?)),
         ["info"] => return Ok(Some(cuda.info()?)),
         ["alloc", size] => held.pointers.push(cuda.alloc(bytes(size)?)?),
         ["fill"] => {

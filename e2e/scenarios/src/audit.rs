@@ -22,9 +22,7 @@ fn a_container_that_started_without_its_limit_is_restarted_with_it() -> Outcome 
     let cluster = cluster();
     let [pod, plain] = start_behind_the_agents_back(&cluster, "slipped-through")?;
     assert!(pod.event("NotEnforced")?.contains("stopped to start again"));
-    pod.wait_for_container("runs again", |status| {
-        status["restartCount"] == 1 && status["state"]["running"].is_object()
-    })?;
+    pod.wait_for_restarts(1)?;
     assert_eq!((pod.total_mebibytes()?, plain.restarts()?), (1024, 0));
     pod.fraction("Enforced")?;
     cluster.wait_until_ready()

@@ -4,33 +4,10 @@ use anyhow::ensure;
 use serde_json::json;
 use testbed::{Cluster, Pod, figure, until};
 
-use crate::shared::{Admin, Outcome, cluster};
-
-/// Replaces the node's driver, as an upgrade would, and waits for the agent's verdict on the new one.
-fn with_driver(
-    cluster: &Cluster,
-    version: &str,
-    faults: &[&str],
-    backend: Option<&str>,
-) -> anyhow::Result<String> {
-    cluster.ask_driver(&json!({ "Change": { "driver_version": version, "faults": faults } }))?;
-    until(&format!("driver {version} has the back end {backend:?}"), || {
-        let status = cluster.get("gpunode/node1")?["status"].take();
-        let ready = &status["conditions"][0];
-        ensure!(
-            status["driverVersion"] == version
-                && status["backend"].as_str() == backend
-                && ready["reason"] != "AgentNotReady",
-            "{status}"
-        );
-        Ok(ready["message"].as_str().unwrap().into())
-    })
-}
-
-fn restore(cluster: &Cluster) -> Outcome {
-    with_driver(cluster, "580.0.0", &[], Some("Guard"))?;
-    cluster.wait_until_ready()
-}
+use crate::{
+    drivers::{restore, set_faults, with_driver},
+    shared::{Admin, Outcome, cluster},
+};
 
 fn wait_for_drivers_limit(pod: &Pod<'_>, mebibytes: u64) -> Outcome {
     until(&format!("the driver's limit is {mebibytes} MiB"), || {
@@ -108,7 +85,7 @@ fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcom
     drop(pod);
     assert_eq!(reserved_mebibytes(&cluster)?, 0, "the reservation went before the cgroup did");
 
-    cluster.ask_driver(&json!({ "Change": { "faults": ["DropsLimits"] } }))?;
+    set_faults(&cluster, &["DropsLimits"])?;
     let dropped = cluster.pod("limit-dropped").limit("1Gi").spec("restartPolicy", "Never".into()).create()?;
     let status = dropped.wait_for_container("fails to start", |status| {
         status["state"]["terminated"]["reason"] == "StartError"

@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::json;
-use testbed::{Run, figure, until};
+use testbed::{Run, until};
 
 use crate::shared::{Admin, Outcome, cluster};
 
@@ -53,7 +53,7 @@ fn the_config_schema_refuses_what_the_daemons_could_not_use() {
 #[test]
 fn the_daemons_get_the_drivers_files_and_nothing_else_of_the_machine() -> Outcome {
     let cluster = cluster();
-    let pid: u32 = figure(&cluster.kubectl("logs --namespace=aliquot daemonset/aliquot-mps")?, "pid")?;
+    let pid = cluster.first_process(&cluster.daemon_pod("aliquot-mps")?)?;
     let programs = cluster.on_node(&format!("ls /proc/{pid}/root/usr/bin"))?.replace('\n', " ");
     assert_eq!(
         programs,

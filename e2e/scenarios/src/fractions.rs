@@ -159,18 +159,25 @@ fn the_example_pods_run_with_their_image_swapped() -> Outcome {
     let cluster = cluster();
     for entry in std::fs::read_dir(workspace().join("deploy/examples"))? {
         let path = entry?.path();
-        let example = cluster
-            .kubectl(&format!("create --dry-run=client --output=json --filename={}", path.display()))?;
-        let example: serde_json::Value = serde_json::from_str(&example)?;
-        let mut plan =
-            cluster.pod("example").container("name", example["spec"]["containers"][0]["name"].clone());
-        for (key, value) in example["metadata"]["annotations"].as_object().into_iter().flatten() {
-            plan = plan.annotate(key, value.as_str().unwrap());
+        let source = format!("--{}={}", if path.is_dir() { "kustomize" } else { "filename" }, path.display());
+        cluster.kubectl(&format!("create --dry-run=server {source}"))?;
+        let objects = cluster.kubectl(&format!("create --dry-run=client --output=json {source}"))?;
+        let objects = serde_json::Deserializer::from_str(&objects).into_iter::<serde_json::Value>();
+        let mut pods = vec![];
+        for example in objects.map(Result::unwrap).filter(|object| object["kind"] == "Pod") {
+            let (name, spec) = (example["metadata"]["name"].as_str().unwrap(), &example["spec"]);
+            let mut plan = cluster.pod(name).container("name", spec["containers"][0]["name"].clone());
+            for (key, value) in example["metadata"]["annotations"].as_object().into_iter().flatten() {
+                plan = plan.annotate(key, value.as_str().unwrap());
+            }
+            pods.push(plan.spec("schedulerName", spec["schedulerName"].clone()).start()?);
         }
-        cluster.kubectl(&format!("create --dry-run=server --filename={}", path.display()))?;
-        let pod = plan.spec("schedulerName", example["spec"]["schedulerName"].clone()).start()?;
-        let limit = pod.fraction("Enforced")?["spec"]["containers"][0]["limit"].take();
-        assert_eq!(limit, format!("{}Gi", pod.total_mebibytes()? / 1024), "{}", path.display());
+        assert!(!pods.is_empty(), "{}", path.display());
+        for pod in &pods {
+            let limit = pod.fraction("Enforced")?["spec"]["containers"][0]["limit"].take();
+            assert_eq!(limit, format!("{}Gi", pod.total_mebibytes()? / 1024), "{}", path.display());
+            pod.granted("AsAsked")?;
+        }
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! The guard in other people's images.
+//! The preloaded libraries in other people's images.
 
 use std::{path::Path, process::Command};
 
@@ -6,54 +6,85 @@ use aliquot_image::Image;
 use serde_json::json;
 use testbed::{Packages, Run, Source, figure, workspace};
 
-use crate::shared::{Admin, Outcome, cluster};
+use crate::shared::{Admin, Outcome, cluster, under_mps};
+
+/// A preloaded library's exports, its imports, and the libraries that it needs.
+fn linkage(library: &str) -> anyhow::Result<[Vec<String>; 3]> {
+    let readelf = |option| {
+        Command::new("readelf")
+            .args([option, "--wide"])
+            .arg(workspace().join("target/tenant").join(library))
+            .read()
+    };
+    let (mut exports, mut imports) = (vec![], vec![]);
+    for row in readelf("--dyn-syms")?.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
+        match row[..] {
+            [_, _, _, _, "GLOBAL", _, "UND", name, ..] => imports.push(name.into()),
+            [_, _, _, _, "GLOBAL" | "WEAK", _, section, name, ..] if section != "UND" => {
+                exports.push(name.into())
+            }
+            _ => {}
+        }
+    }
+    exports.sort();
+    let dynamic = readelf("--dynamic")?;
+    let needed = dynamic.lines().filter(|line| line.contains("NEEDED"));
+    Ok([exports, imports, needed.filter_map(|line| Some(line.split(['[', ']']).nth(1)?.into())).collect()])
+}
 
 /// With no other export, `dlsym`, `cuGetProcAddress` and every CUDA call are the system's own.
 #[test]
 fn the_guard_exports_only_ioctl_and_needs_nothing_newer_than_glibc_2_17() -> Outcome {
-    let readelf = |option| {
-        Command::new("readelf")
-            .args([option, "--wide"])
-            .arg(workspace().join("target/tenant/libaliquot_guard.so"))
-            .read()
-    };
-    let (table, mut exports, mut imports) = (readelf("--dyn-syms")?, vec![], 0);
-    for row in table.lines().map(|line| line.split_whitespace().collect::<Vec<_>>()) {
-        match row[..] {
-            [_, _, _, _, "GLOBAL", _, "UND", name, ..] => {
-                let version =
-                    name.split_once("@GLIBC_2.").unwrap_or_else(|| panic!("{name} is not glibc's")).1;
-                assert!(version.split('.').next().unwrap().parse::<u32>()? <= 17, "{name}");
-                imports += 1;
-            }
-            [_, _, _, _, "GLOBAL" | "WEAK", _, section, name, ..] if section != "UND" => exports.push(name),
-            _ => {}
-        }
+    let [exports, imports, needed] = linkage("libaliquot_guard.so")?;
+    assert_eq!([exports, needed], [["ioctl"], ["libc.so.6"]]);
+    assert!(!imports.is_empty());
+    for name in imports {
+        let version = name.split_once("@GLIBC_2.").unwrap_or_else(|| panic!("{name} is not glibc's")).1;
+        assert!(version.split('.').next().unwrap().parse::<u32>()? <= 17, "{name}");
     }
-    assert_eq!(exports, ["ioctl"]);
-    assert!(imports > 0, "{table}");
-    let dynamic = readelf("--dynamic")?;
-    let needed: Vec<_> = dynamic
-        .lines()
-        .filter(|line| line.contains("NEEDED"))
-        .filter_map(|line| line.split(['[', ']']).nth(1))
-        .collect();
-    assert_eq!(needed, ["libc.so.6"]);
     Ok(())
 }
 
 #[test]
-fn the_guard_loads_under_a_real_glibc_2_17() -> Outcome {
+fn the_partition_library_exports_no_launch_call_and_names_no_version_of_glibc() -> Outcome {
+    let [exports, imports, needed] = linkage("libaliquot_partition.so")?;
+    assert_eq!(
+        exports.join(" "),
+        "cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4 cuCtxDestroy_v2 cuCtxPushCurrent_v2 cuCtxSetCurrent \
+         cuDeviceGetAttribute cuDeviceGetDevResource cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 \
+         cuDevicePrimaryCtxRetain cuGetProcAddress cuGetProcAddress_v2 dlsym"
+    );
+    assert_eq!(needed, ["libdl.so.2"]);
+    assert!(
+        imports.contains(&"dlvsym".into()) && imports.iter().all(|name| !name.contains('@')),
+        "{imports:?}"
+    );
+    Ok(())
+}
+
+#[test]
+fn both_libraries_load_under_a_real_glibc_2_17_and_a_wrapper_finds_the_next_symbol() -> Outcome {
+    const WRAPPER: &str = r#"
+        void *dlsym(void *, const char *);
+        int dprintf(int, const char *, ...);
+        int getppid(void) { return -((int (*)(void))dlsym((void *)-1, "getppid"))(); }
+        __attribute__((constructor)) void start(void) {
+            dprintf(1, "wrapped=%d cuda=%d ", getppid() < 0, dlsym(0, "cuCtxSetCurrent") != 0);
+        }"#;
     let sysroot = Packages::in_workspace()
         .unpacked(Source::Conda(&["sysroot_linux-64=2.17"]))?
         .join("x86_64-conda-linux-gnu/sysroot");
+    let compile = ["-shared", "-fPIC", "-nostdlib", "-o", "wrapper.so", "-xc", "-"];
+    Command::new("cc").args(compile).current_dir(&sysroot).feed(WRAPPER)?;
     let cluster = cluster();
-    let pod = cluster.pod("old-glibc").limit("1Gi").mount(sysroot, "/old").start()?;
-    let run = "/old/lib64/ld-2.17.so --library-path /old/lib64 /old/usr/bin/getconf GNU_LIBC_VERSION 2>&1";
-    assert_eq!(pod.shell(&format!("LD_BIND_NOW=1 {run}"))?, "glibc 2.17");
+    let pod = under_mps(&cluster, "old-glibc").share("10%").mount(sysroot, "/old").start()?;
+    let run = "LD_PRELOAD=/old/wrapper.so /old/lib64/ld-2.17.so --library-path /old/lib64 \
+               /old/usr/bin/getconf GNU_LIBC_VERSION 2>&1; true";
+    assert_eq!(pod.shell(&format!("LD_BIND_NOW=1 {run}"))?, "wrapped=1 cuda=0 glibc 2.17");
+    let loaded = pod.shell(&format!("LD_TRACE_LOADED_OBJECTS=1 {run}"))?;
     assert!(
-        pod.shell(&format!("LD_TRACE_LOADED_OBJECTS=1 {run}"))?
-            .contains("/run/aliquot/libaliquot_guard.so (0x")
+        ["guard", "partition"].iter().all(|name| loaded.contains(&format!("/libaliquot_{name}.so (0x"))),
+        "{loaded}"
     );
     Ok(())
 }

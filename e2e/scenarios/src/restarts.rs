@@ -1,9 +1,9 @@
 //! Limits through restarts of everything around them.
 
 use anyhow::ensure;
-use serde_json::json;
 use testbed::{figure, until};
 
+use crate::drivers::set_faults;
 use crate::shared::{Admin, Outcome, cluster};
 
 #[test]
@@ -62,7 +62,7 @@ fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
     pod.log_with("total_mib=1024")?;
     let (before, pid) = (connections()?, cluster.first_process(&pod.object()?)?);
 
-    cluster.ask_driver(&json!({ "Change": { "faults": ["NvmlStalls"] } }))?;
+    set_faults(&cluster, &["NvmlStalls"])?;
     cluster.signal("api-server", "STOP")?;
     // The length of the fault, not a wait for anything: by its end every task of the agent has run into it.
     std::thread::sleep(std::time::Duration::from_secs(10));
@@ -73,7 +73,7 @@ fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
         })
     });
     cluster.signal("api-server", "CONT")?;
-    cluster.ask_driver(&json!({ "Change": { "faults": [] } }))?;
+    set_faults(&cluster, &[])?;
 
     assert_eq!(figure::<u64>(&second_run?, "total_mib")?, 1024);
     assert_eq!(connections()?, before, "containerd drops a plugin that answers late");

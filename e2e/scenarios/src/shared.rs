@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Context, ensure};
 use serde_json::Value;
-use testbed::{Assets, Cluster, Plan, Run, until};
+use testbed::{Assets, Cluster, Plan, PodPlan, Run, until};
 
 pub(crate) type Outcome = anyhow::Result<()>;
 
@@ -49,6 +49,10 @@ impl Drop for Lease {
     }
 }
 
+pub(crate) fn under_mps<'a>(cluster: &'a Cluster, name: &str) -> PodPlan<'a> {
+    cluster.pod(name).limit("4Gi").mode("sm-sharing")
+}
+
 pub(crate) trait Admin {
     fn on_node(&self, script: &str) -> anyhow::Result<String>;
     /// Waits until the node condition has this reason, or for `None` is gone, and returns it.
@@ -65,6 +69,9 @@ pub(crate) trait Admin {
     fn set_on_node(&self, setting: &str, value: Option<&str>) -> Outcome;
     fn wait_for_setting(&self, setting: &str, value: &str) -> Outcome;
     fn wait_until_uninstalled(&self) -> Outcome;
+    /// Installs the chart with these values alone, and waits until the agent and the MPS pod go by them.
+    fn configure(&self, values: &[&str]) -> Outcome;
+    fn mps_log(&self) -> anyhow::Result<String>;
 }
 
 impl Admin for Cluster {
@@ -143,6 +150,27 @@ impl Admin for Cluster {
             ensure!(left.is_empty(), "{left}");
             Ok(())
         })
+    }
+
+    fn configure(&self, values: &[&str]) -> Outcome {
+        let settings = values.iter().flat_map(|value| ["--set", value]);
+        self.install(&settings.chain(["--reset-values"]).collect::<Vec<_>>())?;
+        until("the node goes by the config", || {
+            let (config, gpu_node) = (self.get("gpufractioningconfig/default")?, self.get("gpunode/node1")?);
+            let (mps, spec) = (&gpu_node["status"]["conditions"][3], &gpu_node["spec"]);
+            ensure!(!config["status"].to_string().contains("it is updated once"), "{}", config["status"]);
+            ensure!(spec["compute"] == config["spec"]["compute"] && spec["mps"] != "Outdated", "{spec}");
+            ensure!((spec["mps"] == "Enabled") == config["spec"]["mpsDaemon"]["enabled"], "{spec}");
+            ensure!(
+                mps["observedGeneration"] == gpu_node["metadata"]["generation"] && mps["reason"] != "MpsDown",
+                "{mps}"
+            );
+            Ok(())
+        })
+    }
+
+    fn mps_log(&self) -> anyhow::Result<String> {
+        self.kubectl("logs --namespace=aliquot daemonset/aliquot-mps")
     }
 
     fn replace_daemon(&self, name: &str) -> Outcome {

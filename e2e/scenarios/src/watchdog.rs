@@ -27,14 +27,7 @@ fn the_largest_processes_are_ended_until_the_container_fits() -> Outcome {
 fn an_mps_client_is_detached_before_it_is_ended() -> Outcome {
     let cluster = cluster();
     let pod = cluster.pod("mps-offender").limit("1Gi").mode("sm-sharing").start()?;
-    let detached = || {
-        anyhow::Ok(
-            cluster
-                .kubectl("logs --namespace=aliquot daemonset/aliquot-mps")?
-                .matches("Terminated client")
-                .count(),
-        )
-    };
+    let detached = || cluster.mps_log().map(|log| log.matches("Terminated client").count());
     let before = detached()?;
     pod.unguarded_probe(&["context", "alloc 2000"])?.wait_until_killed()?;
     assert_eq!(detached()?, before + 1);

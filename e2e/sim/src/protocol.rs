@@ -4,7 +4,7 @@ use std::{
     io::{self, BufRead, BufReader, IoSlice},
     mem::MaybeUninit,
     os::{fd::BorrowedFd, unix::net::UnixStream},
-    path::Path,
+    path::{Path, PathBuf},
 };
 
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -30,6 +30,12 @@ pub enum Request {
     Limits { gpu: u32, cgroup: String, set: Option<(u64, u64)> },
     /// Answered with the soft limits of all cgroups together, those that no longer exist included.
     Reserved,
+    /// Answered with each context's (PID, GPU, time slice in microseconds).
+    Slices,
+    /// Says which pieces of a GPU a kernel runs on. Answered with `()`.
+    Launch { gpu: u32, pieces: u64 },
+    /// Answered with the (PID, GPU, pieces) of each live process's last kernel.
+    Launches,
     /// Replaces these fields of the [`Machine`]. Answered with `()`.
     Change(serde_json::Map<String, serde_json::Value>),
 }
@@ -54,6 +60,10 @@ pub enum Fault {
     IgnoresLimits,
     /// Setting a cgroup limit succeeds, and changes nothing.
     DropsLimits,
+    /// The MPS server exits as soon as it has started.
+    MpsServerCrashes,
+    /// The MPS control daemon answers the flags of protocol 3 with its usage, whatever the driver.
+    MpsLacksProtocol3,
 }
 
 impl Machine {
@@ -61,14 +71,18 @@ impl Machine {
         self.faults.contains(&fault)
     }
 
-    pub fn has_cgroup_limits(&self) -> bool {
-        self.driver_version.split('.').next().and_then(|branch| branch.parse::<u32>().ok()) >= Some(615)
+    pub fn branch(&self) -> u32 {
+        self.driver_version.split('.').next().and_then(|branch| branch.parse().ok()).unwrap_or(0)
     }
 
     /// The GPUs whose device files this container was given.
     pub fn visible_gpus(&self) -> Vec<u32> {
         (0..).take(self.uuids.len()).filter(|gpu| Path::new(&format!("/dev/nvidia{gpu}")).exists()).collect()
     }
+}
+
+pub fn mps_folder() -> PathBuf {
+    std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").map_or_else(|| "/tmp/nvidia-mps".into(), PathBuf::from)
 }
 
 impl Request {

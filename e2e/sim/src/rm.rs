@@ -23,10 +23,12 @@ pub const DEVICE_CLASS: u32 = 0x80;
 pub const SUBDEVICE_CLASS: u32 = 0x2080;
 pub const HOST_MEMORY_CLASS: u32 = 0x3E;
 pub const VIDEO_MEMORY_CLASS: u32 = 0x40;
+pub const CHANNEL_GROUP_CLASS: u32 = 0xA06C;
 
 pub const MEMORY_FIGURES: u32 = 0x2080_1303;
 pub const EXPORT: u32 = 0x3D0B;
 pub const IMPORT: u32 = 0x3D0C;
+pub const SET_TIME_SLICE: u32 = 0xA06C_0103;
 
 pub const TOTAL_RAM: u32 = 0x08;
 pub const HEAP_SIZE: u32 = 0x09;
@@ -102,6 +104,14 @@ impl Client {
     pub fn alloc_memory(&mut self, device: Device, class: u32, bytes: u64) -> Result<u32, Status> {
         let fields = [(8, 0x1_C101), (24, 0x1800_0000), (64, bytes), (72, 2 * MIB)];
         self.alloc(device.handle, class, &mut structure(128, &fields))
+    }
+
+    pub fn alloc_channel_group(&mut self, device: Device) -> Result<u32, Status> {
+        self.alloc(device.handle, CHANNEL_GROUP_CLASS, &mut structure(20, &[]))
+    }
+
+    pub fn set_time_slice(&self, channel_group: u32, microseconds: u64) -> Result<(), Status> {
+        self.control(channel_group, SET_TIME_SLICE, &mut structure(8, &[(0, microseconds)]))
     }
 
     pub fn free(&self, device: Device, handle: u32) -> Result<(), Status> {

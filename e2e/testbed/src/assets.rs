@@ -52,7 +52,7 @@ pub fn cargo(arguments: &str) -> Command {
 /// Builds the workspace, and writes the product's image to `archive`.
 pub fn build_product(archive: &Path) -> anyhow::Result<()> {
     cargo("build --locked --release --workspace").run()?;
-    cargo("build --locked --profile tenant --package aliquot-guard").run()?;
+    cargo("build --locked --profile tenant --package aliquot-guard --package aliquot-partition").run()?;
     archive.parent().map_or(Ok(()), fs::create_dir_all)?;
     aliquot_image::product(&workspace().join("target"))?.write(archive)
 }
@@ -91,6 +91,7 @@ impl Assets {
             self.link(name, &built.join(source))?;
         }
         self.link("chart", &workspace().join("charts/aliquot"))?;
+        self.link("examples", &workspace().join("deploy/examples"))?;
         self.link("gpu", &workspace().join("e2e/gpu"))?;
         self.write_images(&built.join("probe"))?;
         Ok(self)

@@ -10,6 +10,8 @@ use crate::{Cluster, PROBE_IMAGE, Run, until};
 /// As a container's first process, `sleep` alone would ignore the signal to stop.
 const IDLE: &str = "trap exit TERM; sleep infinity & wait";
 
+const SHARE_KEY: &str = "compute.aliquot.dev/main";
+
 pub struct PodPlan<'a> {
     cluster: &'a Cluster,
     manifest: Value,
@@ -77,6 +79,11 @@ impl<'a> PodPlan<'a> {
     #[must_use]
     pub fn mode(self, mode: &str) -> Self {
         self.annotate(&annotation_key("gpu-compute.mode"), mode)
+    }
+
+    #[must_use]
+    pub fn share(self, share: &str) -> Self {
+        self.annotate(SHARE_KEY, share)
     }
 
     #[must_use]
@@ -181,6 +188,34 @@ impl Pod<'_> {
         })
     }
 
+    /// Waits until the `Granted` condition of its `GpuFraction` gives this reason, and returns the message.
+    pub fn granted(&self, reason: &str) -> anyhow::Result<String> {
+        until(&format!("the grant of {} is {reason}", self.name), || {
+            let granted =
+                self.cluster.get(&format!("gpufraction/{}", self.name))?["status"]["conditions"][1].take();
+            ensure!(granted["reason"] == reason, "it is {granted}");
+            Ok(granted["message"].as_str().unwrap_or_default().into())
+        })
+    }
+
+    /// Waits until its `GpuFraction` shows this share and SM count in force.
+    pub fn wait_for_compute(&self, share: Option<&str>, sms: Option<u64>) -> anyhow::Result<()> {
+        until(&format!("{} has the share {share:?} and {sms:?} SMs", self.name), || {
+            let container = self.fraction("Enforced")?["status"]["containers"][0].take();
+            ensure!(
+                (container["share"].as_str(), container["sms"].as_u64()) == (share, sms),
+                "it has {container}"
+            );
+            Ok(())
+        })
+    }
+
+    /// Sets or removes the container's compute share.
+    pub fn edit_share(&self, share: Option<&str>) -> anyhow::Result<()> {
+        let change = share.map_or("-".into(), |share| format!("={share}"));
+        self.cluster.kubectl(&format!("annotate pod {} --overwrite {SHARE_KEY}{change}", self.name)).map(drop)
+    }
+
     /// Waits until the log has this text, and returns all of it.
     pub fn log_with(&self, text: &str) -> anyhow::Result<String> {
         until(&format!("{} logs {text:?}", self.name), || {
@@ -227,6 +262,13 @@ impl Pod<'_> {
         until(&format!("{} has an Event {reason}", self.name), || {
             self.events(reason)?.pop().context("it has none")
         })
+    }
+
+    /// Waits until the container has been started again this many times.
+    pub fn wait_for_restarts(&self, count: u64) -> anyhow::Result<()> {
+        let is_back =
+            |status: &Value| status["restartCount"] == count && status["state"]["running"].is_object();
+        self.wait_for_container("runs again", is_back).map(drop)
     }
 
     pub fn restarts(&self) -> anyhow::Result<u64> {

@@ -41,8 +41,10 @@ fn lint() -> anyhow::Result<()> {
 
     step("clippy", &mut cargo("clippy --locked --workspace --all-targets --test cluster -- -D warnings"))?;
     step(
-        "clippy, the guard as shipped",
-        &mut cargo("clippy --locked --profile tenant --package aliquot-guard -- -D warnings"),
+        "clippy, the preloaded libraries as shipped",
+        &mut cargo(
+            "clippy --locked --profile tenant --package aliquot-guard --package aliquot-partition -- -D warnings",
+        ),
     )
 }
 

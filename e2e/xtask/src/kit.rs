@@ -85,7 +85,7 @@ fn stage_program(source: &Path, name: &str, stage: &Path) -> anyhow::Result<()> 
 }
 
 fn stage_the_rest(assets: &Assets, stage: &Path) -> anyhow::Result<()> {
-    let folders = ["lib", "images", "chart", "gpu"].map(|folder| assets.path(folder));
+    let folders = ["lib", "images", "chart", "gpu", "examples"].map(|folder| assets.path(folder));
     Command::new("cp").args(["--recursive", "--dereference"]).args(folders).arg(stage).run()?;
     for entry in fs::read_dir(assets.path("bin"))? {
         let (name, source) = entry.map(|entry| (entry.file_name(), entry.path()))?;

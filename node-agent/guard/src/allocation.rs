@@ -48,12 +48,14 @@ impl Process {
         Outcome::Done(reply)
     }
 
-    pub(crate) fn allocate_other(&self, driver: Driver<'_>) -> Outcome {
-        let reply = driver.forward();
-        match self.target_gpu(driver) {
-            Some(gpu) => self.claim_if_due(driver, reply, gpu, DRIVER_OBJECT_BYTES),
-            None => Outcome::Done(reply),
+    pub(crate) fn allocate_other(&mut self, driver: Driver<'_>, is_channel_group: bool) -> Outcome {
+        let (call, reply) = (driver.call, driver.forward());
+        let Some(gpu) = self.target_gpu(driver) else { return Outcome::Done(reply) };
+        if is_channel_group && driver.succeeded(reply) && self.handles.reserve(call.client()).is_some() {
+            let group = Object { parent: call.target(), gpu, holds: Holds::Channels(None) };
+            self.handles.insert(call.client(), call.word(8), group);
         }
+        self.claim_if_due(driver, reply, gpu, DRIVER_OBJECT_BYTES)
     }
 
     fn claim_if_due(&self, driver: Driver<'_>, reply: Reply, gpu: Gpu, bytes: u64) -> Outcome {

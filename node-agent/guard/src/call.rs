@@ -1,4 +1,4 @@
-//! The layouts of the driver calls that concern memory. They are the same from r535 to r595.
+//! The layouts of the driver calls that concern memory and time slices. They are the same from r535 to r595.
 
 use aliquot_ledger::Gpu;
 
@@ -20,6 +20,7 @@ const VIDEO_MEMORY: u32 = 0x40;
 const DEVICE: u32 = 0x80;
 const SUBDEVICE: u32 = 0x2080;
 const MPS_COMPUTE: u32 = 0x900E;
+const CHANNEL_GROUP: u32 = 0xA06C;
 
 /// The part of a video memory object's parameters that the driver may overwrite.
 pub(crate) const PARAMS_SIZE: usize = 104;
@@ -39,7 +40,9 @@ pub(crate) enum Kind {
     AllocDevice(Option<Gpu>),
     AllocVideoMemory(VideoMemory),
     /// Channels, address spaces and the like, for which the driver takes a little video memory of its own.
-    AllocOther,
+    AllocOther {
+        is_channel_group: bool,
+    },
     JoinMps,
     Free {
         handle_at: usize,
@@ -62,6 +65,9 @@ pub(crate) enum Kind {
         count: u32,
     },
     HeapFigures,
+    TimeSlice {
+        microseconds: Buffer,
+    },
     /// A request for video memory in a form that the guard does not know.
     Unreadable,
 }
@@ -156,7 +162,7 @@ fn alloc(argument: Buffer) -> Option<Kind> {
         }
         SUBDEVICE => Kind::AllocDevice(None),
         MPS_COMPUTE => Kind::JoinMps,
-        _ => Kind::AllocOther,
+        class => Kind::AllocOther { is_channel_group: class == CHANNEL_GROUP },
     })
 }
 
@@ -205,6 +211,7 @@ fn control(argument: Buffer) -> Option<Kind> {
             Kind::MemoryFigures { list, count }
         }
         0x2080_1303 => Kind::MemoryFigures { list: params.after(4)?, count: params.u32(0)? },
+        0xA06C_0103 => Kind::TimeSlice { microseconds: params },
         0x3D05 => Kind::Export { fd: fd(16)?, handles: params.after(12)?, count: 1 },
         0x3D0B => Kind::Export { fd: fd(0)?, handles: params.after(76)?, count: params.u16(2124)? },
         0x3D06 => Kind::Import { parent: params.u32(12)?, handles: params.after(16)?, count: 1 },

@@ -1,6 +1,6 @@
-//! The driver objects of one process that lead to video memory: client, device, subdevice, memory.
+//! The driver objects of one process that the guard follows: client, device, subdevice, memory, channel group.
 
-use aliquot_ledger::{Block, Gpu};
+use aliquot_ledger::{Block, Gpu, Line};
 use foldhash::fast::FixedState;
 
 pub(crate) type Map<K, V> = hashbrown::HashMap<K, V, FixedState>;
@@ -19,6 +19,8 @@ pub(crate) enum Holds {
     /// Bytes charged to this process.
     Private(u64),
     Shared(Block),
+    /// A channel group. One with a time slice is a context, and has a line in the ledger.
+    Channels(Option<Line>),
 }
 
 #[derive(Default)]

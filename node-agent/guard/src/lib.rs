@@ -2,6 +2,7 @@
 //!
 //! Every allocation of video memory, whatever the CUDA call behind it, reaches the kernel driver through
 //! `ioctl`. The guard counts there, refuses what would pass the limit, and shows the limit as the GPU's size.
+//! It also sizes each context's time slice by the container's compute share.
 //! It does nothing until a process first calls the NVIDIA driver.
 //!
 //! The shipped build (profile `tenant`) has no standard library, and exports `ioctl` alone.
@@ -20,6 +21,7 @@ mod process;
 #[cfg(panic = "abort")]
 mod runtime;
 mod sharing;
+mod slice;
 #[cfg(test)]
 mod tests;
 mod view;

@@ -36,7 +36,7 @@ impl Process {
     pub(crate) fn handle(&mut self, driver: Driver<'_>) -> Outcome {
         Outcome::Done(match driver.call.kind {
             Kind::AllocVideoMemory(memory) => return self.allocate(driver, memory),
-            Kind::AllocOther => return self.allocate_other(driver),
+            Kind::AllocOther { is_channel_group } => return self.allocate_other(driver, is_channel_group),
             Kind::AllocDevice(gpu) => self.add_device(driver, gpu),
             Kind::Free { handle_at } => self.free(driver, driver.call.word(handle_at)),
             Kind::JoinMps => self.join_mps(driver),
@@ -46,6 +46,7 @@ impl Process {
             Kind::Import { parent, handles, count } => self.import(driver, parent, handles, count),
             Kind::MemoryFigures { list, count } => self.show_memory_figures(driver, list, count),
             Kind::HeapFigures => self.show_heap_figures(driver),
+            Kind::TimeSlice { microseconds } => self.size_time_slice(driver, microseconds),
             Kind::Unreadable => driver.refuse(),
         })
     }
@@ -78,7 +79,8 @@ impl Process {
 
     pub(crate) fn forget(&mut self, driver: Driver<'_>, handle: u32) {
         self.handles.remove(driver.call.client(), handle, &mut |object| match object.holds {
-            Holds::Children => {}
+            Holds::Children | Holds::Channels(None) => {}
+            Holds::Channels(Some(line)) => self.ledger.remove_context(line),
             Holds::Private(bytes) => self.ledger.release(object.gpu, bytes),
             Holds::Shared(block) => self.blocks.drop_handle(&self.ledger, block, driver.fd),
         });

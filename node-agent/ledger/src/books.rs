@@ -2,7 +2,7 @@
 
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
-use crate::{notices::Board, system::Shareable};
+use crate::{contexts::Row, notices::Board, system::Shareable};
 
 pub const LEDGER_SIZE: u64 = size_of::<Books>() as u64;
 
@@ -14,7 +14,7 @@ pub(crate) const SLOTS: usize = 512;
 pub(crate) const BLOCKS: usize = 16384;
 
 /// The driver's instance number of a GPU.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Gpu(u8);
 
 impl Gpu {
@@ -40,6 +40,8 @@ pub(crate) struct Books {
     pub(crate) blocks_used: AtomicU32,
     pub(crate) gpus: [Page; GPUS],
     pub(crate) blocks: [BlockEntry; BLOCKS],
+    /// One row for each slot.
+    pub(crate) contexts: [Row; SLOTS],
 }
 
 /// One GPU's budget.
@@ -68,8 +70,8 @@ pub(crate) struct BlockEntry {
 // SAFETY: every field, at every depth, is atomic.
 unsafe impl Shareable for Books {}
 
-// Running containers keep their guard through an upgrade, so a change here needs a new format in the limits file.
-const _: () = assert!(LEDGER_SIZE == 524_592);
+// Running containers keep their guard through an upgrade, so the ledger may only grow at its end.
+const _: () = assert!(core::mem::offset_of!(Books, contexts) == 524_592);
 
 impl Books {
     pub(crate) fn slots(&self, gpu: Gpu) -> impl Iterator<Item = &Slot> {

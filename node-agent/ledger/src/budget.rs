@@ -105,14 +105,18 @@ impl Ledger {
         self.survey(gpu).settled
     }
 
+    pub(crate) fn own_index(&self) -> Option<usize> {
+        self.own.as_ref().map(|own| own.index)
+    }
+
     fn own_slot(&self, gpu: Gpu) -> Option<&Slot> {
-        gpu.pick(&self.books.gpus).slots.get(self.own.as_ref()?.index)
+        gpu.pick(&self.books.gpus).slots.get(self.own_index()?)
     }
 
     /// Bytes move from `asking` to `held` to `shared`, each added to the next place before it leaves the last.
     /// Reading in that same order may see them twice, but never misses them.
     fn survey(&self, gpu: Gpu) -> Survey {
-        let own = self.own.as_ref().map_or(SLOTS, |own| own.index);
+        let own = self.own_index().unwrap_or(SLOTS);
         let mut survey = Survey::default();
         for (index, slot) in self.books.slots(gpu).enumerate() {
             let asking = if index == own { 0 } else { slot.asking.load(SeqCst) };
@@ -138,8 +142,8 @@ impl Ledger {
     }
 
     /// Drops the charges of dead processes and of blocks that nobody holds. A failure only leaves them standing.
-    fn sweep(&self, gpu: Gpu) {
-        let own = self.own.as_ref().map(|own| own.index);
+    pub(crate) fn sweep(&self, gpu: Gpu) {
+        let own = self.own_index();
         let charged = |slot: &Slot| slot.held.load(SeqCst) > 0 || slot.asking.load(SeqCst) > 0;
         let slots = self.books.slots(gpu).enumerate();
         let mut others = slots.filter(|&(index, slot)| Some(index) != own && charged(slot)).peekable();
@@ -162,11 +166,12 @@ impl Ledger {
         if !Lock::Shared.set(file.fd(), index as u64)? {
             return Ok(false);
         }
-        for slot in self.books.gpus.iter().filter_map(|page| page.slots.get(index)) {
-            // Writing only what is set leaves the pages of unused GPUs clean.
-            for word in [&slot.asking, &slot.held].into_iter().filter(|word| word.load(SeqCst) > 0) {
-                word.store(0, SeqCst);
-            }
+        let slots = self.books.gpus.iter().filter_map(|page| page.slots.get(index));
+        let lines = self.books.contexts.get(index).into_iter().flatten().flatten();
+        let words = slots.flat_map(|slot| [&slot.asking, &slot.held]).chain(lines);
+        // Writing only what is set leaves the pages of unused GPUs clean.
+        for word in words.filter(|word| word.load(SeqCst) > 0) {
+            word.store(0, SeqCst);
         }
         Ok(true)
     }

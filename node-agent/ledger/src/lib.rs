@@ -1,8 +1,8 @@
-//! The two files that the agent and the guard share for each fractional container.
+//! The two files that the agent and the preloaded libraries share for each fractional container.
 //!
 //! - [`Limits`] is written by the agent and is read-only in the container.
 //! - The [`Ledger`] is where the container's processes keep one budget. They can write it, so the agent
-//!   reads only its [`Notices`], and checks them against NVML.
+//!   reads only its [`Notices`] and each [`Context`], and checks them against NVML.
 //!
 //! Nothing here holds a descriptor open or calls more of libc than `syscall`: it runs in the tenant's process.
 #![cfg_attr(not(test), no_std)]
@@ -11,8 +11,10 @@
 
 mod books;
 mod budget;
+mod contexts;
 mod limits;
 mod notices;
+mod partition;
 mod shared;
 mod system;
 
@@ -20,8 +22,10 @@ use core::ffi::CStr;
 
 pub use books::{Gpu, LEDGER_SIZE};
 pub use budget::{Ledger, Refusal};
+pub use contexts::{Context, DEFAULT_SLICE, Line, SMALLEST_TIME_SHARE, time_slice};
 pub use limits::{LIMITS_SIZE, Limits};
 pub use notices::Notices;
+pub use partition::{MOST_PIECES, Partition, SMS_IN_A_GROUP};
 pub use shared::{Block, Tag};
 pub use system::{Errno, pause};
 
@@ -30,6 +34,7 @@ pub const CONTAINER_FOLDER: &str = "/run/aliquot";
 pub const LIMITS_FILE: &str = "limits";
 pub const LEDGER_FILE: &str = "ledger";
 pub const GUARD_FILE: &str = "libaliquot_guard.so";
+pub const PARTITION_FILE: &str = "libaliquot_partition.so";
 
 /// The files that a guard works with.
 #[derive(Clone, Copy)]

@@ -10,20 +10,21 @@ use anyhow::{bail, ensure};
 use super::{
     proof::Enforcement,
     store::{ContainerFiles, SHARED_FOLDER},
+    under_mps::Access,
 };
+use crate::hook;
 
 const PRELOAD: &str = "/etc/ld.so.preload";
 /// libcuda's default, so that a process with an empty environment finds MPS too.
 const MPS_FOLDER: &str = "/tmp/nvidia-mps";
 const LIMIT_VARIABLE: &str = "NVIDIA_GPU_MEMORY_LIMIT";
-const HOOK_SECONDS: i64 = 30;
 
 pub(super) fn plan(
     container: &Container,
     fraction: &Fraction,
     enforcement: Enforcement,
     files: &ContainerFiles,
-    mps_folder: &Path,
+    mps: Option<&Access>,
 ) -> anyhow::Result<Adjustment> {
     if let Some(mount) =
         container.mounts.iter().find(|mount| Path::new(&mount.destination).starts_with(CONTAINER_FOLDER))
@@ -43,6 +44,9 @@ pub(super) fn plan(
     bind(&files.shared, CONTAINER_FOLDER, false);
     if enforcement.guard {
         bind(&files.shared.join(LEDGER_FILE), &format!("{CONTAINER_FOLDER}/{LEDGER_FILE}"), true);
+    }
+    // An sm-sharing container may need the partition library later.
+    if enforcement.guard || mps.is_some() {
         bind(&files.preload, PRELOAD, false);
         args.push(format!("--preload={}", files.preload.display()));
         let pods_own = container.mounts.iter().find(|mount| mount.destination == PRELOAD);
@@ -51,12 +55,18 @@ pub(super) fn plan(
     if enforcement.driver {
         args.push(format!("--agent={}", files.agent_socket.display()));
     }
-    if fraction.mode == ComputeMode::SmSharing {
+    if let Some(mps) = mps {
         // A client only connects to a socket there. Read-only, it cannot remove it from under its neighbours.
-        bind(mps_folder, MPS_FOLDER, false);
+        bind(&mps.mount, MPS_FOLDER, false);
+        args.extend(mps.supervisor.iter().map(|folder| format!("--mps={}", folder.display())));
     }
     let path = args.first().cloned().unwrap_or_default();
-    adjustment.before_start(Hook { path, args, env: vec![], timeout: Some(HOOK_SECONDS) });
+    adjustment.before_start(Hook {
+        path,
+        args,
+        env: vec![],
+        timeout: hook::DEADLINE.as_secs().try_into().ok(),
+    });
     Ok(adjustment)
 }
 
@@ -65,6 +75,13 @@ pub(super) fn plan(
 pub(super) fn was_applied(container: &Container) -> bool {
     let is_ours = |source: &str| Path::new(source).ends_with(SHARED_FOLDER);
     container.mounts.iter().any(|mount| mount.destination == CONTAINER_FOLDER && is_ours(&mount.source))
+}
+
+pub(super) fn has_guard(container: &Container) -> bool {
+    container
+        .mounts
+        .iter()
+        .any(|mount| Path::new(&mount.destination) == Path::new(CONTAINER_FOLDER).join(LEDGER_FILE))
 }
 
 pub(super) fn has_driver_limit(container: &Container) -> bool {
@@ -127,10 +144,11 @@ mod tests {
         };
         plan(
             container,
-            &Fraction { request: Mebibytes(1), limit: Mebibytes(1), mode, gpus },
+            &Fraction { request: Mebibytes(1), limit: Mebibytes(1), mode, gpus, share: None },
             Enforcement { driver: false, guard: true },
             &files,
-            Path::new("/node/mps"),
+            (mode == ComputeMode::SmSharing)
+                .then_some(&Access { mount: "/node/mps".into(), supervisor: None }),
         )
     }
 

@@ -4,7 +4,8 @@ use std::{convert::Infallible, time::Duration};
 
 use aliquot_crds::{Reason, gpu_node::Response};
 
-use super::{Agent, node::Node, processes::Process};
+use super::{Agent, node::Node};
+use crate::processes::Process;
 
 /// Each Synchronize and each start of a container brings an audit too.
 const INTERVAL: Duration = Duration::from_secs(10);

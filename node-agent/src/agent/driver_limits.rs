@@ -17,12 +17,15 @@ use tokio::{
 };
 
 use super::{
-    Agent, adjustment, files,
+    Agent, adjustment,
     grant::Grant,
     node::log_failure,
     nvml::{CgroupLimit, Sizes},
 };
-use crate::hook::{self, LIMIT_SET, LimitRequest};
+use crate::{
+    files,
+    hook::{self, LIMIT_SET, LimitRequest},
+};
 
 const LONGEST_REQUEST: u64 = 8192;
 const CONCURRENT_HOOKS: usize = 16;

@@ -1,11 +1,13 @@
 //! What one container was given. This is also the format on the node's disk.
 
-use aliquot_crds::{ComputeMode, Fraction, GpuUuid, Mebibytes};
+use aliquot_crds::{ComputeMode, Fraction, GpuUuid, Mebibytes, Share};
 use aliquot_nri::Pod;
 use serde::{Deserialize, Serialize};
 
+use super::compute::Allotment;
+
 /// A container keeps its grant through its own restarts, which change its id.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(super) struct GrantKey {
     pub(super) namespace: String,
@@ -33,6 +35,11 @@ pub(super) struct Grant {
     /// The cgroup on which the driver holds the limit, under the Driver back end.
     #[serde(default)]
     pub(super) cgroup: Option<String>,
+    /// The compute share in its annotations.
+    #[serde(default)]
+    pub(super) share: Option<Share>,
+    #[serde(default)]
+    pub(super) compute: Allotment,
     /// Why the grant is not what the annotations ask for.
     #[serde(skip)]
     pub(super) shortfall: Option<String>,
@@ -64,8 +71,15 @@ impl Grant {
             priority: 0,
             tolerated: None,
             cgroup: None,
+            share: fraction.share,
+            compute: Allotment::default(),
             shortfall: None,
         }
+    }
+
+    /// A container that KAI gave no GPU may be on any.
+    pub(super) fn is_on(&self, gpu: &GpuUuid) -> bool {
+        self.gpus.is_empty() || self.gpus.contains(gpu)
     }
 
     pub(super) fn watched_limit(&self) -> Mebibytes {
@@ -90,6 +104,7 @@ pub(super) mod tests {
                 limit: Mebibytes(limit),
                 mode: ComputeMode::TimeSlicing,
                 gpus,
+                share: None,
             },
         )
     }

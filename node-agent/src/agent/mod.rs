@@ -2,23 +2,24 @@
 
 mod adjustment;
 mod audit;
+mod compute;
 mod driver_limits;
 mod events;
 mod eviction;
-mod files;
 mod grant;
+mod hook_install;
 mod node;
 mod notices;
 mod nvml;
 mod patrol;
 mod plugin;
 mod pods;
-mod processes;
 mod proof;
 mod resize;
 mod sanctions;
 mod status;
 mod store;
+mod under_mps;
 mod watchdog;
 
 use std::{path::PathBuf, sync::Arc};
@@ -33,7 +34,7 @@ use self::{
     nvml::NvmlThread,
     store::Store,
 };
-use crate::{backoff::Backoff, readiness};
+use crate::{backoff::Backoff, mps, readiness};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -45,11 +46,11 @@ pub(crate) struct Options {
     state_folder: PathBuf,
     /// Where MPS keeps its sockets. The path must be the same on the node.
     #[arg(long)]
-    mps_folder: PathBuf,
+    mps_folder: mps::Folder,
     /// Where the node's /sys/fs/cgroup is mounted.
     #[arg(long, default_value = "/sys/fs/cgroup")]
     cgroup_folder: PathBuf,
-    /// The guard library to give to containers.
+    /// The guard library to give to containers. The partition library is beside it.
     #[arg(long, default_value = "/usr/lib/aliquot/libaliquot_guard.so")]
     guard: PathBuf,
     /// The container runtime's NRI socket.
@@ -97,6 +98,10 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
         never = nvml::keep_inventory(&agent) => match never {},
         never = proof::run(&agent) => match never {},
         never = resize::run(&agent) => match never {},
+        never = compute::run(&agent) => match never {},
+        never = compute::keep_survey(&agent) => match never {},
+        never = under_mps::run(&agent) => match never {},
+        never = under_mps::detach_departing(&agent) => match never {},
         never = audit::run(&agent) => match never {},
         never = patrol::run(&agent) => match never {},
         _ = terminate.recv() => Ok(()),

@@ -5,11 +5,12 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use aliquot_crds::{Reason, condition::Verdict, gpu_node::GpuNodeSpec};
+use aliquot_crds::{GpuUuid, Reason, condition::Verdict, gpu_node::GpuNodeSpec};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
 use super::{
+    compute::Survey,
     events::Events,
     grant::{Grant, GrantKey},
     nvml::Inventory,
@@ -17,6 +18,7 @@ use super::{
     proof::{Enforcement, Proofs},
     store::Store,
 };
+use crate::mps;
 
 pub(super) struct Node {
     pub(super) store: Store,
@@ -33,7 +35,9 @@ pub(super) struct Node {
     pub(super) record_is_current: bool,
     /// Why the last proof could not be carried out.
     pub(super) proof_obstacle: Option<String>,
+    pub(super) survey_obstacle: Option<String>,
     pub(super) unaccounted_memory: Option<Verdict>,
+    pub(super) mps: mps::Status,
 }
 
 /// What the agent keeps on the disk besides grants, so that it works the same after a restart with no API server.
@@ -46,8 +50,10 @@ pub(super) struct NodeRecord {
     /// The ids of the fractional containers that were running when this installation first looked.
     pub(super) older_containers: Option<BTreeSet<String>>,
     pub(super) proofs: Proofs,
+    pub(super) survey: Option<Survey>,
 }
 
+#[derive(Default)]
 pub(super) struct Tenant {
     pub(super) key: GrantKey,
     pub(super) sandbox_id: String,
@@ -55,8 +61,31 @@ pub(super) struct Tenant {
     pub(super) pid: u32,
     /// False if the runtime created it without asking us.
     pub(super) adjusted: bool,
+    pub(super) guard_sizes_slices: bool,
     pub(super) refusals_seen: u64,
     pub(super) claims_seen: u64,
+    pub(super) sharing: Sharing,
+}
+
+/// What is known of an sm-sharing container's processes.
+#[derive(Default)]
+pub(super) struct Sharing {
+    /// The pieces of each GPU that they are on.
+    pub(super) occupied: BTreeMap<GpuUuid, u64>,
+    /// The GPUs on which one runs without the partition library.
+    pub(super) unconfined_on: BTreeSet<GpuUuid>,
+    pub(super) processes_on: BTreeMap<GpuUuid, usize>,
+    pub(super) runs_outside_mps: bool,
+    pub(super) departure: Departure,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(super) enum Departure {
+    #[default]
+    Staying,
+    /// Its pod has gone from the API server, so the kubelet is about to kill it.
+    Forced,
+    Detached,
 }
 
 impl Node {
@@ -72,7 +101,9 @@ impl Node {
             nri: Err(Reason::AgentNotReady.because("the agent is still connecting to NRI")),
             record_is_current: false,
             proof_obstacle: None,
+            survey_obstacle: None,
             unaccounted_memory: None,
+            mps: mps::Status::default(),
         })
     }
 
@@ -111,6 +142,10 @@ impl Node {
     pub(super) fn held(&self) -> impl Iterator<Item = (&str, &Grant)> {
         let adjusted = self.tenants.iter().filter(|(_, tenant)| tenant.adjusted);
         adjusted.filter_map(|(id, tenant)| Some((id.as_str(), self.grants.get(&tenant.key)?)))
+    }
+
+    pub(super) fn tenant(&self, id: &str) -> Option<(&Tenant, &Grant)> {
+        self.tenants.get(id).and_then(|tenant| Some((tenant, self.grants.get(&tenant.key)?)))
     }
 
     /// Changes a grant, on the disk and for its running container too.
@@ -169,6 +204,13 @@ impl Shared {
         let result = change(&mut self.lock());
         self.updates.send_replace(());
         result
+    }
+
+    /// The same, if `change` returns that it made one.
+    pub(super) fn update_if(&self, change: impl FnOnce(&mut Node) -> bool) {
+        if change(&mut self.lock()) {
+            self.updates.send_replace(());
+        }
     }
 
     pub(super) fn updates(&self) -> Updates {

@@ -1,18 +1,23 @@
 //! The round that reads the guards' notices and compares grants with NVML.
 
-use std::{convert::Infallible, time::Duration};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use aliquot_crds::Reason;
 use futures::future::join_all;
-use tokio::time::{Instant, MissedTickBehavior};
+use tokio::{
+    sync::watch,
+    time::{Instant, MissedTickBehavior},
+};
 
 use super::{
     Agent,
+    compute::Slices,
     driver_limits::Keeper,
     node::log_failure,
     notices,
     nvml::{self, GpuSample},
     sanctions::{answer_claim, punish},
+    under_mps::Clients,
     watchdog::Watchdog,
 };
 
@@ -25,8 +30,31 @@ const UNACCOUNTED_FOR_EACH_PROCESS: u64 = 16;
 const UNACCOUNTED_SAMPLES: u32 = 3;
 
 pub(super) async fn run(agent: &Agent) -> Infallible {
-    let mut patrol =
-        Patrol { agent, watchdog: Watchdog::default(), limits: Keeper::default(), unaccounted_streak: 0 };
+    let (samples, mut latest) = watch::channel(Arc::<[GpuSample]>::default());
+    // Apart from the rounds, so that a hung MPS does not hold up the watchdog.
+    let follow_mps = async {
+        let mut clients = Clients::default();
+        loop {
+            _ = latest.changed().await;
+            let sample = latest.borrow_and_update().clone();
+            log_failure(clients.examine(agent, &sample).await);
+        }
+    };
+    tokio::select! {
+        never = make_rounds(agent, samples) => never,
+        never = follow_mps => never,
+    }
+}
+
+async fn make_rounds(agent: &Agent, samples: watch::Sender<Arc<[GpuSample]>>) -> Infallible {
+    let mut patrol = Patrol {
+        agent,
+        watchdog: Watchdog::default(),
+        limits: Keeper::default(),
+        slices: Slices::default(),
+        samples,
+        unaccounted_streak: 0,
+    };
     let (mut ticks, mut next_sample) = (tokio::time::interval(NOTICE_INTERVAL), Instant::now());
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
@@ -46,6 +74,8 @@ struct Patrol<'a> {
     agent: &'a Agent,
     watchdog: Watchdog,
     limits: Keeper,
+    slices: Slices,
+    samples: watch::Sender<Arc<[GpuSample]>>,
     unaccounted_streak: u32,
 }
 
@@ -62,6 +92,8 @@ impl Patrol<'_> {
         self.note_unaccounted(&sample);
         join_all(findings.offences.into_iter().map(|offence| punish(agent, offence))).await;
         self.limits.catch_up(agent).await;
+        self.slices.catch_up(agent, &sample).await;
+        self.samples.send_replace(sample.into());
         Ok(())
     }
 

@@ -8,12 +8,13 @@ use anyhow::{Context, anyhow, bail, ensure};
 use tokio::net::UnixStream;
 
 use super::{
-    Agent, adjustment, driver_limits,
+    Agent, adjustment,
+    compute::{self, Seat},
+    driver_limits,
     grant::{Grant, GrantKey},
     node::{Node, Tenant, log_failure},
-    notices,
+    notices, under_mps,
 };
-use crate::mps;
 
 const IDENTITY: Identity = Identity { name: "aliquot", index: "10" };
 
@@ -133,28 +134,25 @@ impl Agent {
         if let Some(missing) = fraction.gpus.iter().find(|gpu| inventory.gpu(&gpu.uuid).is_none()) {
             bail!("this node has no {}; delete the pod, so that KAI Scheduler places it again", missing.uuid);
         }
-        ensure!(
-            fraction.mode != ComputeMode::SmSharing || mps::is_listening(&self.options.mps_folder),
-            "sm-sharing needs MPS, which is not running on this node; see the log of its aliquot-mps pod"
-        );
 
         // A restarted container keeps what it was resized to.
         let mut grant = Grant::new(pod, &container.name, fraction);
         if let Some(earlier) = node.grants.get(&grant.key) {
-            (grant.request, grant.limit, grant.priority) = (earlier.request, earlier.limit, earlier.priority);
+            (grant.request, grant.limit) = (earlier.request, earlier.limit);
+            (grant.priority, grant.share) = (earlier.priority, earlier.share);
         }
+        let tenant = Tenant { guard_sizes_slices: enforcement.guard, ..tenant(pod, container, true) };
+        compute::admit(node, &tenant, &mut grant)?;
+        let mps = (grant.mode == ComputeMode::SmSharing)
+            .then(|| under_mps::admit(node, &self.options.mps_folder, &grant));
         let granted = Fraction { request: grant.request, limit: grant.limit, ..fraction.clone() };
-        let adjustment = adjustment::plan(
-            container,
-            &granted,
-            enforcement,
-            &node.store.files(&grant.key)?,
-            &self.options.mps_folder,
-        )?;
-        node.store.prepare(&grant)?;
+        let files = node.store.files(&grant.key)?;
+        let adjustment =
+            adjustment::plan(container, &granted, enforcement, &files, mps.transpose()?.as_ref())?;
+        node.store.prepare(&grant, enforcement.guard)?;
         let Fraction { request, limit, mode, .. } = granted;
         tracing::info!(%request, %limit, %mode, backend = ?enforcement.backend(), "granted");
-        node.tenants.insert(container.id.clone(), tenant(pod, container, true));
+        node.tenants.insert(container.id.clone(), tenant);
         node.grants.insert(grant.key.clone(), grant);
         Ok(adjustment)
     }
@@ -170,8 +168,9 @@ impl Agent {
         }
         // Refusals from before may have been under another limit.
         let refusals_seen = node.store.notices(&key).map_or(0, |notices| notices.refusals);
-        node.tenants
-            .insert(container.id.clone(), Tenant { refusals_seen, ..tenant(pod, container, adjusted) });
+        let guard_sizes_slices = adjustment::has_guard(container) && node.store.lists_contexts(&key);
+        let tenant = Tenant { guard_sizes_slices, refusals_seen, ..tenant(pod, container, adjusted) };
+        node.tenants.insert(container.id.clone(), tenant);
         if let Ok(Some(fraction)) = fraction
             && !node.grants.contains_key(&key)
         {
@@ -195,7 +194,7 @@ impl Agent {
 
 fn tenant(pod: &Pod, container: &Container, adjusted: bool) -> Tenant {
     let key = GrantKey::new(pod, &container.name);
-    Tenant { key, sandbox_id: pod.id.clone(), pid: container.pid, adjusted, refusals_seen: 0, claims_seen: 0 }
+    Tenant { key, sandbox_id: pod.id.clone(), pid: container.pid, adjusted, ..Tenant::default() }
 }
 
 /// The sandbox's annotations may be from before a resize. The limits file knows better if it has survived, and the
@@ -212,9 +211,13 @@ fn rebuild(node: &Node, mut grant: Grant) -> Grant {
         Ok(limits) if limits.limit() > 0 => {
             [grant.request, grant.limit] =
                 [limits.request(), limits.limit()].map(Mebibytes::from_bytes_rounding_up);
+            for gpu in node.record.survey.iter().flat_map(|survey| survey.splits.keys()) {
+                let seat = limits.partition(gpu.number()).map(Seat::from);
+                grant.compute.seats.extend(seat.map(|seat| (gpu.clone(), seat)));
+            }
             node.store.save(&grant)
         }
-        _ => node.store.prepare(&grant),
+        _ => node.store.prepare(&grant, true),
     });
     grant
 }

@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, mem, pin::pin};
 
 use aliquot_crds::{Annotations, Fraction};
 use futures::StreamExt;
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{
     Api, Client, ResourceExt,
     runtime::{
@@ -13,7 +13,10 @@ use kube::{
     },
 };
 
-use super::Agent;
+use super::{
+    Agent,
+    node::{Departure, Node},
+};
 
 /// Small pages keep the agent's peak memory low.
 const PAGE: u32 = 20;
@@ -22,6 +25,8 @@ const PAGE: u32 = 20;
 pub(super) struct PodView {
     pub(super) priority: i32,
     pub(super) ended: bool,
+    /// When the grace period ends, if the pod is being deleted.
+    pub(super) killed_at: Option<Timestamp>,
     /// What each container's annotations ask for now, if they are valid.
     pub(super) fractions: BTreeMap<String, Fraction>,
 }
@@ -37,15 +42,27 @@ pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
         match event {
             Ok(Event::Init) => listed.clear(),
             Ok(Event::InitApply(pod)) => listed.extend([entry(&pod)]),
-            Ok(Event::InitDone) => agent.node.update(|node| node.pods = mem::take(&mut listed)),
+            Ok(Event::InitDone) => agent.node.update(|node| {
+                forget(node, |uid| !listed.contains_key(uid));
+                node.pods = mem::take(&mut listed);
+            }),
             Ok(Event::Apply(pod)) => agent.node.update(|node| node.pods.extend([entry(&pod)])),
             Ok(Event::Delete(pod)) => {
-                drop(agent.node.update(|node| node.pods.remove(&pod.uid().unwrap_or_default())));
+                agent.node.update(|node| forget(node, |uid| pod.uid().as_ref() == Some(uid)));
             }
             Err(error) => tracing::warn!(%error, "cannot watch the node's pods"),
         }
     }
     anyhow::bail!("the pod watch ended")
+}
+
+fn forget(node: &mut Node, is_gone: impl Fn(&String) -> bool) {
+    for (uid, _) in node.pods.extract_if(.., |uid, _| is_gone(uid)) {
+        let tenants = node.tenants.values_mut().filter(|tenant| tenant.key.pod_uid == uid);
+        for tenant in tenants.filter(|tenant| tenant.sharing.departure == Departure::Staying) {
+            tenant.sharing.departure = Departure::Forced;
+        }
+    }
 }
 
 fn view(pod: &Pod, prefix: &str) -> PodView {
@@ -57,6 +74,7 @@ fn view(pod: &Pod, prefix: &str) -> PodView {
             pod.status.as_ref().and_then(|status| status.phase.as_deref()),
             Some("Succeeded" | "Failed")
         ),
+        killed_at: pod.metadata.deletion_timestamp.as_ref().map(|time| time.0),
         fractions: annotations.fractional_containers().into_iter().filter_map(valid).collect(),
     }
 }

@@ -18,7 +18,10 @@ use super::{
     nvml::{CgroupLimit, Sizes},
     store,
 };
-use crate::{hook, trial};
+use crate::{
+    cuda::{self, Program, trial},
+    hook,
+};
 
 const TRIAL_DEADLINE: Duration = Duration::from_mins(1);
 const RETRY: Duration = Duration::from_secs(15);
@@ -196,20 +199,11 @@ async fn under_driver_limit(agent: &Agent, device: usize) -> anyhow::Result<anyh
 }
 
 fn trial_command(device: usize) -> Command {
-    let mut command = Command::new("/proc/self/exe");
-    command.args(["trial", &device.to_string()]).kill_on_drop(true);
-    command
+    Program::Trial { device: device.try_into().unwrap_or(i32::MAX) }.command()
 }
 
-async fn is_granted(mut trial: Command) -> anyhow::Result<bool> {
-    let output = tokio::time::timeout(TRIAL_DEADLINE, trial.output()).await.context("the trial hung")??;
-    match String::from_utf8_lossy(&output.stdout).trim() {
-        trial::GRANTED => Ok(true),
-        trial::REFUSED => Ok(false),
-        _ => {
-            bail!("the trial failed ({}): {}", output.status, String::from_utf8_lossy(&output.stderr).trim())
-        }
-    }
+async fn is_granted(trial: Command) -> anyhow::Result<bool> {
+    cuda::finding(trial, TRIAL_DEADLINE).await
 }
 
 #[cfg(test)]

@@ -65,11 +65,12 @@ fn apply(node: &mut Node, new: Grant) {
 
 fn resized(grant: &Grant, pod: &PodView, unbooked: impl Fn(&GpuUuid) -> Mebibytes) -> Grant {
     let mut new = Grant { priority: pod.priority, shortfall: None, ..grant.clone() };
-    let Some(Fraction { request, limit, mode, gpus }) = pod.fractions.get(&grant.key.container) else {
+    let Some(Fraction { request, limit, mode, gpus, share }) = pod.fractions.get(&grant.key.container) else {
         new.shortfall =
             Some("the annotations are gone or invalid, so the last valid ones stay in force".into());
         return new;
     };
+    new.share = *share;
     if *mode != grant.mode || !gpus.iter().map(|gpu| &gpu.uuid).eq(&grant.gpus) {
         new.shortfall =
             Some("the compute mode and the GPUs cannot change while the pod exists; create it again".into());
@@ -126,6 +127,7 @@ mod tests {
             limit: Mebibytes(limit),
             mode: ComputeMode::TimeSlicing,
             gpus,
+            share: None,
         };
         PodView { fractions: [("main".into(), fraction)].into(), ..PodView::default() }
     }

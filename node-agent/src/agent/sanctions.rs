@@ -12,10 +12,10 @@ use super::{
     grant::Grant,
     node::{Node, log_failure},
     nvml::{self, GpuSample},
-    processes::Process,
+    under_mps,
     watchdog::Offence,
 };
-use crate::mps;
+use crate::processes::Process;
 
 const MPS_DEADLINE: Duration = Duration::from_secs(1);
 const EXIT_DEADLINE: Duration = Duration::from_secs(3);
@@ -123,14 +123,9 @@ fn announce_eviction(
 async fn end_processes(agent: &Agent, container_id: &str, grant: &Grant, pids: &[u32]) -> Vec<Process> {
     let mut processes: Vec<_> = pids.iter().filter_map(|&pid| Process::open(pid, container_id)).collect();
     if grant.mode == ComputeMode::SmSharing {
-        let detach =
-            processes.iter().map(|process| mps::terminate_client(&agent.options.mps_folder, process.pid));
-        let detached = timeout(MPS_DEADLINE, futures::future::try_join_all(detach))
-            .await
-            .unwrap_or_else(|late| Err(late.into()));
-        log_failure(
-            detached.map(drop).map_err(|error| anyhow::anyhow!("cannot detach a process from MPS: {error}")),
-        );
+        let detached =
+            timeout(MPS_DEADLINE, under_mps::detach(agent, container_id, |pid| pids.contains(&pid))).await;
+        log_failure(detached.unwrap_or_else(|_| Err(anyhow::anyhow!("MPS is slow to detach a process"))));
     }
     processes.retain(|process| {
         process
@@ -142,5 +137,5 @@ async fn end_processes(agent: &Agent, container_id: &str, grant: &Grant, pids: &
 }
 
 async fn wait_for_exits(processes: Vec<Process>) {
-    _ = timeout(EXIT_DEADLINE, join_all(processes.into_iter().map(Process::ended))).await;
+    _ = timeout(EXIT_DEADLINE, join_all(processes.iter().map(Process::ended))).await;
 }

@@ -5,7 +5,7 @@ use std::{pin::pin, time::Duration};
 
 use aliquot_crds::{
     ComputeMode, GpuNode, Mebibytes, Reason,
-    condition::{MEMORY_ACCOUNTED, READY, REQUESTS_FIT, Verdict},
+    condition::{MEMORY_ACCOUNTED, MPS_READY, READY, REQUESTS_FIT, Verdict},
     gpu_node::{self, Gpu, GpuNodeStatus},
 };
 use anyhow::Context;
@@ -19,10 +19,11 @@ use kube::{
 use serde_json::json;
 
 use super::{
-    Agent, audit,
+    Agent, audit, compute,
     grant::{Grant, GrantKey},
     node::Node,
     proof::Enforcement,
+    under_mps,
 };
 
 const MPS_SERVER: Mebibytes = Mebibytes(66);
@@ -35,11 +36,16 @@ pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
     let mut watch = pin!(watch_object(api.clone(), name).default_backoff());
     // The operator creates the object, and the watch tells when.
     let (mut stored, mut failed): (Option<GpuNode>, _) = (None, false);
+    // Of the settings in force. The answer to a write may already show later ones.
+    let mut generation = None;
     loop {
         tokio::select! {
             seen = watch.next() => match seen.context("the GpuNode watch ended")? {
                 Ok(seen) => {
-                    if let Some(seen) = &seen { agent.node.update(|node| take_settings(node, seen)); }
+                    if let Some(seen) = &seen {
+                        agent.node.update(|node| take_settings(node, seen));
+                        generation = seen.metadata.generation;
+                    }
                     stored = seen;
                 }
                 Err(error) => tracing::warn!(%error, "cannot watch the GpuNode"),
@@ -49,7 +55,10 @@ pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
         }
         failed = false;
         let Some(GpuNode { status: current, .. }) = &stored else { continue };
-        let status = describe(&mut agent.node.lock(), current.as_ref(), Timestamp::now());
+        let mut status = describe(&mut agent.node.lock(), current.as_ref(), Timestamp::now());
+        for condition in &mut status.conditions {
+            condition.observed_generation = generation;
+        }
         if current.as_ref() != Some(&status) {
             match write(&api, name, &status).await {
                 Ok(written) => stored = Some(written),
@@ -101,7 +110,10 @@ fn describe(node: &mut Node, previous: Option<&GpuNodeStatus>, now: Timestamp) -
         node.events.on_gpu_node(&node.record.installation, warning.clone());
     }
     let previous = previous.map_or(&[][..], |status| &status.conditions);
-    let conditions = [(READY, node.readiness())].into_iter().chain(warnings);
+    let conditions = [(READY, node.readiness())]
+        .into_iter()
+        .chain(warnings)
+        .chain([(MPS_READY, under_mps::readiness(node))]);
     GpuNodeStatus {
         driver_version,
         backend: node.enforcement().ok().map(Enforcement::backend),
@@ -151,6 +163,8 @@ fn report(node: &Node, grant: &Grant) -> gpu_node::Grant {
         "new allocations are held to the limit; what the container holds above it stays until it frees it";
     let remark =
         shortfall.or_else(|| grant.tolerated.filter(|_| unenforced.is_none()).map(|_| lowered.into()));
+    let running = node.tenants.values().find(|tenant| tenant.adjusted && tenant.key == grant.key);
+    let compute = running.map(|tenant| compute::describe(node, tenant, grant)).unwrap_or_default();
     gpu_node::Grant {
         namespace,
         pod,
@@ -162,5 +176,9 @@ fn report(node: &Node, grant: &Grant) -> gpu_node::Grant {
         mode,
         unenforced,
         note: remark,
+        share: compute.share,
+        sms: compute.sms,
+        asked_share: grant.compute.share,
+        compute_problem: compute.problem,
     }
 }

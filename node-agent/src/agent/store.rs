@@ -2,23 +2,27 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    ffi::CString,
+    ffi::{CStr, CString},
     fs::{self, File},
-    io,
+    io::{self, Write},
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Path, PathBuf},
 };
 
-use aliquot_ledger::{GUARD_FILE, LEDGER_FILE, LEDGER_SIZE, LIMITS_FILE, LIMITS_SIZE, Limits, Notices};
+use aliquot_crds::{ComputeMode, GpuUuid, Share};
+use aliquot_ledger::{
+    CONTAINER_FOLDER, Context as CudaContext, Errno, GUARD_FILE, LEDGER_FILE, LEDGER_SIZE, LIMITS_FILE,
+    LIMITS_SIZE, Limits, Notices, PARTITION_FILE,
+};
 use anyhow::{Context, ensure};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
-    files::{self, ignore_missing},
     grant::{Grant, GrantKey},
+    hook_install::install_hook,
     node::NodeRecord,
 };
-use crate::hook;
+use crate::files::{self, ignore_missing};
 
 /// In a grant's folder, the part that its container mounts.
 pub(super) const SHARED_FOLDER: &str = "shared";
@@ -50,9 +54,11 @@ impl Store {
     pub(super) fn open(root: &Path, guard: &Path) -> anyhow::Result<Self> {
         files::make_folder(&root.join("grants"))
             .with_context(|| format!("cannot write to {}", root.display()))?;
-        // Running containers have their own links to the guard, so replacing it leaves them the old one.
-        files::install(guard, &root.join(GUARD_FILE))
-            .with_context(|| format!("cannot copy {} to the node", guard.display()))?;
+        // Running containers have their own links to the libraries, so replacing these leaves them the old ones.
+        for (source, name) in [(guard, GUARD_FILE), (&guard.with_file_name(PARTITION_FILE), PARTITION_FILE)] {
+            files::install(source, &root.join(name))
+                .with_context(|| format!("cannot copy {} to the node", source.display()))?;
+        }
         let hook_command = install_hook(&root.join("hook")).context("cannot copy the hook to the node")?;
         Ok(Self { root: root.into(), hook_command })
     }
@@ -73,22 +79,45 @@ impl Store {
     }
 
     /// Writes a grant, and fresh files for a container that is about to start under it.
-    pub(super) fn prepare(&self, grant: &Grant) -> anyhow::Result<()> {
+    pub(super) fn prepare(&self, grant: &Grant, with_guard: bool) -> anyhow::Result<()> {
         let ContainerFiles { shared, preload, .. } = self.files(&grant.key)?;
         let write = || {
             write_empty_budget(&shared)?;
-            ignore_missing(fs::remove_file(shared.join(GUARD_FILE)))?;
-            fs::hard_link(self.root.join(GUARD_FILE), shared.join(GUARD_FILE))
-                .context("the guard is missing; restart the agent")?;
-            anyhow::Ok(files::write(&preload, 0o644, &hook::preload_list(&[]))?)
+            files::write(&preload, 0o644, b"")?;
+            if with_guard {
+                self.preload(&grant.key, GUARD_FILE).context("the guard is missing; restart the agent")?;
+            }
+            if grant.compute.confines() { self.load_partition_library(&grant.key) } else { Ok(()) }
         };
         write().with_context(|| format!("cannot write the container's files in {}", shared.display()))?;
         self.save(grant)
     }
 
+    /// Has the container's new processes load it.
+    pub(super) fn load_partition_library(&self, key: &GrantKey) -> anyhow::Result<()> {
+        self.preload(key, PARTITION_FILE).context("the partition library is missing; restart the agent")
+    }
+
+    fn preload(&self, key: &GrantKey, library: &str) -> anyhow::Result<()> {
+        let ContainerFiles { shared, preload, .. } = self.files(key)?;
+        let line = format!("{CONTAINER_FOLDER}/{library}\n");
+        if !fs::read(&preload)?.ends_with(line.as_bytes()) {
+            ignore_missing(fs::remove_file(shared.join(library)))?;
+            fs::hard_link(self.root.join(library), shared.join(library))?;
+            // In place, because the container may have the list mounted.
+            File::options().append(true).open(preload)?.write_all(line.as_bytes())?;
+        }
+        Ok(())
+    }
+
     /// Puts a grant's figures in force for its running processes, which a full disk cannot prevent, and writes it.
     pub(super) fn save(&self, grant: &Grant) -> anyhow::Result<()> {
-        self.limits(&grant.key)?.set(grant.request.bytes(), grant.limit.bytes());
+        let limits = self.limits(&grant.key)?;
+        limits.set(grant.request.bytes(), grant.limit.bytes());
+        let time_share = grant.compute.share.filter(|_| grant.mode == ComputeMode::TimeSlicing);
+        limits.set_time_share(time_share.map(Share::ten_thousandths));
+        let seats = grant.compute.seats.iter();
+        limits.set_partitions(&seats.map(|(gpu, &seat)| (gpu.number(), seat.into())).collect::<Vec<_>>());
         write(&self.folder(&grant.key)?.join(GRANT_FILE), grant)
     }
 
@@ -123,14 +152,31 @@ impl Store {
         open_limits(&self.folder(key)?.join(SHARED_FOLDER))
     }
 
+    pub(super) fn occupied_pieces(&self, key: &GrantKey, gpu: &GpuUuid) -> anyhow::Result<u64> {
+        with_limits_file(&self.folder(key)?.join(SHARED_FOLDER), |path| {
+            Limits::open_for_writing(path)?.occupied_pieces(path, gpu.number())
+        })
+    }
+
     /// `None` if the tenant has cut its ledger short.
     pub(super) fn notices(&self, key: &GrantKey) -> Option<Notices> {
         let mut bytes = [0; Notices::SIZE];
-        File::open(self.folder(key).ok()?.join(SHARED_FOLDER).join(LEDGER_FILE))
-            .ok()?
-            .read_exact_at(&mut bytes, 0)
-            .ok()?;
+        self.ledger(key)?.read_exact_at(&mut bytes, 0).ok()?;
         Some(Notices::from_bytes(&bytes))
+    }
+
+    pub(super) fn contexts(&self, key: &GrantKey) -> Vec<CudaContext> {
+        let ledger = self.ledger(key);
+        CudaContext::read_all(|bytes, offset| ledger.as_ref()?.read_exact_at(bytes, offset).ok()).collect()
+    }
+
+    /// A container keeps the guard that it started with, and an older one has a shorter ledger.
+    pub(super) fn lists_contexts(&self, key: &GrantKey) -> bool {
+        self.ledger(key).and_then(|file| file.metadata().ok()).is_some_and(|file| file.len() >= LEDGER_SIZE)
+    }
+
+    fn ledger(&self, key: &GrantKey) -> Option<File> {
+        File::open(self.folder(key).ok()?.join(SHARED_FOLDER).join(LEDGER_FILE)).ok()
     }
 
     fn folder(&self, key: &GrantKey) -> anyhow::Result<PathBuf> {
@@ -156,34 +202,14 @@ pub(super) fn write_empty_budget(folder: &Path) -> io::Result<()> {
 }
 
 pub(super) fn open_limits(folder: &Path) -> anyhow::Result<Limits> {
-    let path = folder.join(LIMITS_FILE);
-    let limits = Limits::open_for_writing(&CString::new(path.as_os_str().as_bytes())?);
-    limits
-        .map_err(|errno| io::Error::from_raw_os_error(errno.0))
-        .with_context(|| format!("cannot open {}", path.display()))
+    with_limits_file(folder, Limits::open_for_writing)
 }
 
-/// The hook is this program. It runs on the node, whose glibc may be older, so its loader and libraries go with it.
-/// Returns the command that starts it.
-fn install_hook(folder: &Path) -> anyhow::Result<Vec<String>> {
-    files::make_folder(folder)?;
-    let (maps, program) = (fs::read_to_string("/proc/self/maps")?, std::env::current_exe()?);
-    let mapped: BTreeSet<_> =
-        maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..]))).collect();
-    let copy = |source: &Path| {
-        let destination = folder.join(source.file_name().unwrap_or_default());
-        files::install(source, &destination).map(|()| destination.display().to_string())
-    };
-    let libraries = mapped
-        .into_iter()
-        .filter(|path| path.to_string_lossy().contains(".so"))
-        .map(copy)
-        .collect::<io::Result<Vec<_>>>()?;
-    let loader = libraries
-        .into_iter()
-        .find(|path| path.contains("/ld-linux"))
-        .context("this program has no loader")?;
-    Ok(vec![loader, "--library-path".into(), folder.display().to_string(), copy(&program)?, "hook".into()])
+fn with_limits_file<T>(folder: &Path, work: impl FnOnce(&CStr) -> Result<T, Errno>) -> anyhow::Result<T> {
+    let path = folder.join(LIMITS_FILE);
+    work(&CString::new(path.as_os_str().as_bytes())?)
+        .map_err(|errno| io::Error::from_raw_os_error(errno.0))
+        .with_context(|| format!("cannot open {}", path.display()))
 }
 
 fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
@@ -207,7 +233,7 @@ fn remove_folder(folder: &Path) -> anyhow::Result<()> {
 #[cfg(test)]
 mod tests {
     use aliquot_crds::{
-        ComputeMode, Mebibytes,
+        Mebibytes,
         gpu_node::{BackendChoice, Response},
     };
 
@@ -231,6 +257,7 @@ mod tests {
 
     fn store_in(root: &Path, guard: &str) -> Store {
         fs::write(root.join("shipped"), guard).unwrap();
+        fs::write(root.join(PARTITION_FILE), "partition").unwrap();
         Store::open(root, &root.join("shipped")).unwrap()
     }
 
@@ -274,13 +301,13 @@ mod tests {
             tempfile::tempdir().unwrap(),
             Grant { tolerated: Some(Grant::ANY_SIZE), ..grant("pod", 1, 8192) },
         );
-        store_in(root.path(), "old").prepare(&grant).unwrap();
+        store_in(root.path(), "old").prepare(&grant, true).unwrap();
         let store = store_in(root.path(), "new");
         let guard = || fs::read_to_string(store.files(&grant.key).unwrap().shared.join(GUARD_FILE)).unwrap();
         assert_eq!(store.load_grants().unwrap()[&grant.key], grant);
         assert_eq!(store.limits(&grant.key).unwrap().limit(), 8 << 30);
         assert_eq!(guard(), "old");
-        store.prepare(&grant).unwrap();
+        store.prepare(&grant, true).unwrap();
         assert_eq!(guard(), "new");
     }
 
@@ -288,9 +315,9 @@ mod tests {
     fn a_missing_guard_or_a_uid_that_is_a_path_prepares_nothing() {
         let root = tempfile::tempdir().unwrap();
         let store = store_in(root.path(), "guard");
-        assert!(store.prepare(&grant("../../etc", 1, 1)).is_err());
+        assert!(store.prepare(&grant("../../etc", 1, 1), true).is_err());
         fs::remove_file(root.path().join(GUARD_FILE)).unwrap();
-        assert!(store.prepare(&grant("pod", 1, 1)).is_err());
+        assert!(store.prepare(&grant("pod", 1, 1), true).is_err());
         assert!(store.load_grants().unwrap().is_empty());
     }
 }

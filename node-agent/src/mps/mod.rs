@@ -1,28 +1,35 @@
-//! The MPS supervisor: keeps the driver's control daemon running, and lets its clients finish before it stops.
+//! The MPS supervisor, and what the agent and the hook need to work with it.
 
 mod control;
+mod daemon;
+mod folder;
+mod supervisor;
 
-use std::{
-    path::PathBuf,
-    time::{Duration, Instant},
-};
+use std::time::Duration;
 
 use aliquot_crds::config::GoDuration;
-use anyhow::Context;
-pub(crate) use control::{is_listening, terminate_client};
-use tokio::signal::unix::{SignalKind, signal};
+pub(crate) use control::Control;
+pub(crate) use folder::{Folder, State, Status};
 
-use self::control::Daemon;
 use crate::{backoff::Backoff, readiness};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
     /// Where MPS keeps its sockets.
     #[arg(long)]
-    mps_folder: PathBuf,
+    mps_folder: Folder,
     /// How long MPS waits for its clients when it is stopped.
     #[arg(long, default_value = "60s", value_parser = GoDuration::parse)]
     graceful_stop_delay: Duration,
+    /// How often MPS is checked while it runs.
+    #[arg(long, default_value = "10s", value_parser = GoDuration::parse)]
+    probe_interval: Duration,
+    /// How long a check may take.
+    #[arg(long, default_value = "20s", value_parser = GoDuration::parse)]
+    probe_timeout: Duration,
+    /// Have MPS log its memory accounting, under protocol 3.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    audit_log: bool,
     /// The port that answers /readyz.
     #[arg(long)]
     readiness_port: u16,
@@ -32,28 +39,12 @@ pub(crate) struct Options {
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
     let folder = options.mps_folder.clone();
-    let check = move || is_listening(&folder).then_some(()).ok_or_else(|| "MPS is not listening".into());
+    let check = move || match folder.status() {
+        Status { state: State::Idle | State::Serving, .. } => Ok(()),
+        Status { state, fault, .. } => Err(format!("{state:?}: {fault}")),
+    };
     tokio::select! {
         result = readiness::serve(options.readiness_port, check) => result,
-        result = supervise(options) => result,
-    }
-}
-
-async fn supervise(mut options: Options) -> anyhow::Result<()> {
-    let mut terminate = signal(SignalKind::terminate())?;
-    loop {
-        let started = Instant::now();
-        let mut daemon = Daemon::start(&options.mps_folder)?;
-        let status = tokio::select! {
-            status = daemon.exited() => status?,
-            _ = terminate.recv() => return daemon.stop(options.graceful_stop_delay).await,
-        };
-        let wait = options.backoff.after_failure(started.elapsed());
-        let wait = wait
-            .with_context(|| format!("MPS keeps exiting ({status}), and mpsDaemon.maxRetries is used up"))?;
-        tracing::warn!(%status, ?wait, "MPS exited; starting it again");
-        if tokio::time::timeout(wait, terminate.recv()).await.is_ok() {
-            return Ok(());
-        }
+        result = supervisor::run(&options) => result,
     }
 }

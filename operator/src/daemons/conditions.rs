@@ -13,10 +13,11 @@ type Applied<'a> = Result<&'a DaemonSet, &'a kube::Error>;
 pub(super) fn status(
     config: &GpuFractioningConfig,
     agent: Applied,
-    mps: Applied,
+    mps: Option<Applied>,
     now: Timestamp,
 ) -> ConfigStatus {
-    let (agent, mps) = (judge(agent), judge(mps));
+    let (agent, mps) =
+        (judge(agent), mps.map_or_else(|| Reason::NoTargetNodes.because("MPS is turned off"), judge));
     let overall = match [&agent, &mps].into_iter().find(|verdict| !verdict.reason.is_good()) {
         Some(failing) => Reason::ComponentNotReady.because(&failing.message),
         None => Reason::AllComponentsReady.because(&agent.message),
@@ -59,6 +60,11 @@ fn judge(applied: Applied) -> Verdict {
             "{name} is ready on {ready} of {wanted} nodes; see `kubectl get gpunodes -o wide` and \
              `kubectl -n {namespace} describe daemonset {name}`"
         ))
+    } else if updated < wanted {
+        Reason::AllPodsReady.because(format_args!(
+            "{name} is ready on {ready} of {wanted} nodes; on {} it is updated once no sm-sharing container is left",
+            wanted - updated
+        ))
     } else {
         Reason::AllPodsReady.because(format_args!("{name} is ready on {ready} of {wanted} nodes"))
     }
@@ -96,8 +102,12 @@ mod tests {
     #[test]
     fn ready_repeats_the_message_of_the_failing_daemon() {
         let config = GpuFractioningConfig::new("default", ConfigSpec::default());
-        let status =
-            status(&config, Ok(&daemon_set(2, [3; 3])), Ok(&daemon_set(2, [3, 3, 1])), Timestamp::now());
+        let status = status(
+            &config,
+            Ok(&daemon_set(2, [3; 3])),
+            Some(Ok(&daemon_set(2, [3, 3, 1]))),
+            Timestamp::now(),
+        );
         let reasons: Vec<_> = status.conditions.iter().map(|condition| condition.reason.as_str()).collect();
         assert_eq!(reasons, ["ComponentNotReady", "AllPodsReady", "PartiallyAvailable"]);
         assert!(status.conditions[0].message.contains("1 of 3"));

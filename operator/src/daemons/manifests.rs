@@ -125,8 +125,8 @@ fn agent(spec: &ConfigSpec) -> Role {
         ],
         "readinessProbe": readiness_probe(agent.readiness_port),
         "resources": { "requests": { "cpu": "10m", "memory": "64Mi" } },
-        // To end tenants' GPU processes, and for the driver to accept a memory limit.
-        "securityContext": root_with(&["KILL", "SYS_ADMIN"]),
+        // To end tenants' GPU processes, for the driver to accept a memory limit, and to resize a running time slice.
+        "securityContext": root_with(&["KILL", "SYS_ADMIN", "SYS_PTRACE"]),
         "volumeMounts": [
             { "name": "state", "mountPath": STATE_FOLDER },
             { "name": "mps", "mountPath": MPS_FOLDER },
@@ -161,6 +161,9 @@ fn mps(spec: &ConfigSpec) -> Role {
             format!("--stable-threshold={}", mps.stable_threshold.as_str()),
             format!("--max-retries={}", mps.max_retries),
             format!("--graceful-stop-delay={}", mps.graceful_stop_delay.as_str()),
+            format!("--probe-interval={}", mps.probe_interval.as_str()),
+            format!("--probe-timeout={}", mps.probe_timeout.as_str()),
+            format!("--audit-log={}", mps.audit_log),
             format!("--readiness-port={MPS_READINESS_PORT}"),
             format!("--log-level={}", mps.log_level),
         ],
@@ -175,7 +178,8 @@ fn mps(spec: &ConfigSpec) -> Role {
         "automountServiceAccountToken": false,
         "terminationGracePeriodSeconds": mps.graceful_stop_delay.duration().as_secs() + 15,
     });
-    // Replacing this pod ends the CUDA context of every sm-sharing container on its node.
+    // Replacing this pod ends the CUDA context of every sm-sharing container on its node, so the node controller
+    // chooses the moment.
     Role { container, pod, update_strategy: json!({ "type": "OnDelete" }) }
 }
 

@@ -37,9 +37,19 @@ async fn reconcile(config: Arc<GpuFractioningConfig>, context: Arc<Context>) -> 
     let apply = |daemon: Daemon| {
         cluster::apply(&context.daemon_sets, daemon.name(), daemon.manifest(&config, &context.installation))
     };
-    let (agent, mps) = (apply(Daemon::Agent).await, apply(Daemon::Mps).await);
+    let agent = apply(Daemon::Agent).await;
+    let mps = if config.spec.mps_daemon.enabled {
+        apply(Daemon::Mps).await.map(Some)
+    } else {
+        cluster::delete(&context.daemon_sets, Daemon::Mps.name()).await.map(|()| None)
+    };
 
-    let status = conditions::status(&config, agent.as_ref(), mps.as_ref(), Timestamp::now());
+    let status = conditions::status(
+        &config,
+        agent.as_ref(),
+        mps.as_ref().map(Option::as_ref).transpose(),
+        Timestamp::now(),
+    );
     if config.status.as_ref() != Some(&status) {
         cluster::apply_status(&context.configs, &config.name_any(), status).await?;
     }

@@ -40,7 +40,7 @@ pub(super) fn describe(
     let granted: Vec<_> = grants.iter().copied().map(ContainerFraction::granted).collect();
     let as_asked = (!grants.is_empty()).then(|| match error {
         Some(error) => Reason::InvalidAnnotation.because(error),
-        None => judge_grants(&asked, &granted, &grants),
+        None => judge_grants(&asked, &grants),
     });
     let previous = previous.map_or(&[][..], |status| &status.conditions);
     let conditions = [(READY, Some(ready)), (GRANTED, as_asked)].into_iter();
@@ -51,12 +51,14 @@ pub(super) fn describe(
     (GpuFractionSpec { containers: asked }, status)
 }
 
-fn judge_grants(asked: &[ContainerFraction], granted: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
+fn judge_grants(asked: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
     let note = grants.iter().find_map(|grant| grant.note.as_deref());
-    if granted.iter().all(|granted| asked.contains(granted)) {
-        Reason::AsAsked.because(note.unwrap_or("what the annotations ask for is in force"))
-    } else {
-        Reason::NotAsAsked.because(note.unwrap_or("the node's agent has not applied the edit yet"))
+    if !grants.iter().all(|grant| asked.iter().any(|asked| asked.is_answered_by(grant))) {
+        return Reason::NotAsAsked.because(note.unwrap_or("the node's agent has not applied the edit yet"));
+    }
+    match grants.iter().find_map(|grant| grant.compute_problem.as_ref()) {
+        Some(problem) => problem.verdict(),
+        None => Reason::AsAsked.because(note.unwrap_or("what the annotations ask for is in force")),
     }
 }
 

@@ -1,6 +1,7 @@
 //! Keeps a `GpuNode` for each selected node, and the node condition that KAI waits for.
 
 mod condition;
+mod mps_rollout;
 mod settings;
 
 use std::sync::Arc;
@@ -8,15 +9,19 @@ use std::sync::Arc;
 use aliquot_crds::{GpuFractioningConfig, GpuNode, condition::NODE_READY, config};
 use futures::StreamExt;
 use k8s_openapi::{
-    api::core::v1::{Node, NodeCondition, NodeStatus, Pod},
+    api::{
+        apps::v1::DaemonSet,
+        core::v1::{Node, NodeCondition, NodeStatus, Pod},
+    },
     jiff::Timestamp,
 };
 use kube::{
     Api, Client, Resource, ResourceExt,
     api::{Patch, PatchParams},
     runtime::{
-        Controller, WatchStreamExt,
+        Controller, PredicateConfig, WatchStreamExt,
         controller::Action,
+        predicates,
         reflector::{ObjectRef, Store},
         watcher,
     },
@@ -33,6 +38,9 @@ struct Context {
     configs: Store<GpuFractioningConfig>,
     gpu_nodes: Store<GpuNode>,
     agents: Store<Pod>,
+    mps_pods: Store<Pod>,
+    daemon_sets: Store<DaemonSet>,
+    namespace: String,
 }
 
 pub(crate) async fn run(client: Client, namespace: &str) {
@@ -42,15 +50,27 @@ pub(crate) async fn run(client: Client, namespace: &str) {
     let (configs, config_changes) = cluster::cache(cluster::config_events(client.clone()));
     let (gpu_nodes, gpu_node_changes) =
         cluster::cache(cluster::events(Api::<GpuNode>::all(client.clone()), everything()));
-    let agent_pods = Api::<Pod>::namespaced(client.clone(), namespace);
-    let (agents, agent_changes) =
-        cluster::cache(cluster::events(agent_pods, everything().labels(&Daemon::Agent.label_selector())));
+    let pods_of = |daemon: Daemon| {
+        let pods = Api::<Pod>::namespaced(client.clone(), namespace);
+        cluster::cache(cluster::events(pods, everything().labels(&daemon.label_selector())))
+    };
+    let ((agents, agent_changes), (mps_pods, mps_changes)) = (pods_of(Daemon::Agent), pods_of(Daemon::Mps));
+    let mps_daemon_set = everything().labels(&Daemon::Mps.label_selector());
+    let (daemon_sets, daemon_set_changes) = cluster::cache(cluster::events(
+        Api::<DaemonSet>::namespaced(client.clone(), namespace),
+        mps_daemon_set,
+    ));
+    let new_templates =
+        daemon_set_changes.predicate_filter(predicates::generation, PredicateConfig::default());
 
     let controller = Controller::for_stream(node_changes, nodes)
         .reconcile_all_on(config_changes.map(drop))
+        .reconcile_all_on(new_templates.map(drop))
+        .watches_stream(mps_changes, |pod| node_of(&pod).map(ObjectRef::new))
         .watches_stream(gpu_node_changes, |gpu_node| [ObjectRef::new(&gpu_node.name_any())])
         .watches_stream(agent_changes, |agent| node_of(&agent).map(ObjectRef::new));
-    let context = Context { client, configs, gpu_nodes, agents };
+    let context =
+        Context { client, configs, gpu_nodes, agents, mps_pods, daemon_sets, namespace: namespace.into() };
     cluster::drive(controller.run(reconcile, cluster::retry, Arc::new(context))).await;
 }
 
@@ -68,7 +88,19 @@ async fn reconcile(node: Arc<Node>, context: Arc<Context>) -> kube::Result<Actio
         }
         return Ok(Action::await_change());
     };
-    let (spec, bad_label) = settings::resolve(&config.spec.fractioning_agent, node.labels());
+    let daemon_set = filled(&context.daemon_sets).await.state().pop();
+    let outdated = filled(&context.mps_pods).await.find(|pod| {
+        node_of(pod) == Some(&name)
+            && daemon_set.as_ref().is_some_and(|current| mps_rollout::is_outdated(pod, current))
+    });
+    if let Some(pod) = outdated.as_ref().filter(|pod| pod.metadata.deletion_timestamp.is_none())
+        && gpu_node.as_deref().is_some_and(mps_rollout::has_let_go)
+    {
+        tracing::info!(node = name, "replacing the MPS pod, which has no clients");
+        cluster::delete(&Api::<Pod>::namespaced(context.client.clone(), &context.namespace), &pod.name_any())
+            .await?;
+    }
+    let (spec, bad_label) = settings::resolve(&config.spec, node.labels(), outdated.is_some());
     if gpu_node.as_ref().is_none_or(|gpu_node| gpu_node.spec != spec) {
         let fields = json!({ "metadata": { "ownerReferences": [node.owner_ref(&())] }, "spec": spec });
         cluster::apply(&gpu_nodes, &name, fields).await?;

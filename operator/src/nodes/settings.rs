@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use aliquot_crds::{
     Reason,
     condition::Verdict,
-    config::AgentConfig,
-    gpu_node::{BackendChoice, GpuNodeSpec, Response},
+    config::ConfigSpec,
+    gpu_node::{BackendChoice, GpuNodeSpec, MpsSetting, Response},
 };
 
 const BACKENDS: &[(&str, BackendChoice)] =
@@ -15,9 +15,11 @@ const RESPONSES: &[(&str, Response)] = &[("Enforce", Response::Enforce), ("Repor
 
 /// The settings, and what is wrong with a label. A misspelt label may have meant Report, so it ends nothing.
 pub(super) fn resolve(
-    config: &AgentConfig,
+    whole: &ConfigSpec,
     labels: &BTreeMap<String, String>,
+    mps_is_outdated: bool,
 ) -> (GpuNodeSpec, Option<Verdict>) {
+    let config = &whole.fractioning_agent;
     let backend = choose(labels, "aliquot.dev/backend", BACKENDS, config.backend);
     let watchdog = choose(labels, "aliquot.dev/watchdog", RESPONSES, config.watchdog);
     let eviction = choose(labels, "aliquot.dev/eviction", RESPONSES, config.eviction);
@@ -30,6 +32,12 @@ pub(super) fn resolve(
             Response::Enforce
         } else {
             Response::Report
+        },
+        compute: whole.compute,
+        mps: match (whole.mps_daemon.enabled, mps_is_outdated) {
+            (false, _) => MpsSetting::Disabled,
+            (true, true) => MpsSetting::Outdated,
+            (true, false) => MpsSetting::Enabled,
         },
     };
     (spec, problem)
@@ -53,6 +61,8 @@ fn choose<T: Copy>(
 
 #[cfg(test)]
 mod tests {
+    use aliquot_crds::config::AgentConfig;
+
     use super::*;
 
     fn with(labels: &[(&str, &str)]) -> (GpuNodeSpec, Option<Verdict>) {
@@ -62,8 +72,9 @@ mod tests {
             ..AgentConfig::default()
         };
         resolve(
-            &config,
+            &ConfigSpec { fractioning_agent: config, ..ConfigSpec::default() },
             &labels.iter().map(|(key, value)| (format!("aliquot.dev/{key}"), (*value).into())).collect(),
+            false,
         )
     }
 
@@ -76,6 +87,7 @@ mod tests {
             watchdog: enforce,
             eviction: enforce,
             retroactive_enforcement: report,
+            ..GpuNodeSpec::default()
         };
         assert_eq!((spec, problem), (expected, None));
     }

@@ -105,7 +105,7 @@ impl Cluster {
                 "the status is old"
             );
             ensure!(
-                conditions[1..].iter().all(|condition| condition["reason"] == "AllPodsReady"),
+                conditions[0]["status"] == "True" && conditions[1]["reason"] == "AllPodsReady",
                 "{conditions:?}"
             );
             self.kubectl("wait nodes --all --timeout=0 --for=condition=gpu-fractioning.nvidia.com/Ready")

@@ -1,12 +1,16 @@
 //! The checks that need a real GPU. Each runs in pods, on a real cluster, through the chart.
 
+mod confinement;
 mod enforcement;
 mod frameworks;
+mod isolation;
+mod load;
 mod nvml;
 mod overhead;
 mod paths;
 mod sharing;
 mod table;
+mod time_shares;
 
 use std::process::Command;
 
@@ -18,7 +22,7 @@ use self::{nvml::NvmlWatch, table::Table};
 
 type Check = fn(&Rig, &mut Table) -> anyhow::Result<()>;
 
-const CHECKS: [(&str, Check); 9] = [
+const CHECKS: [(&str, Check); 15] = [
     ("time-slicing", sharing::time_slicing),
     ("sm-sharing", sharing::sm_sharing),
     ("paths", paths::run),
@@ -28,6 +32,12 @@ const CHECKS: [(&str, Check); 9] = [
     ("watchdog", enforcement::watchdog),
     ("eviction", enforcement::eviction),
     ("overhead", overhead::run),
+    ("time-shares", time_shares::run),
+    ("partition", confinement::partition),
+    ("latency", isolation::latency),
+    ("example", isolation::example),
+    ("share-overhead", overhead::of_shares),
+    ("mps", confinement::mps),
 ];
 
 /// A cluster on the machine's GPU, with NVML watching from outside it.

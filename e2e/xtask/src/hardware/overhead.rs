@@ -1,6 +1,6 @@
-//! What the guard costs: the same short runs in a fractional pod and a plain one, taking turns on one core.
+//! What the guard and compute shares cost: the same short runs without and with them, taking turns on one core.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use testbed::{Session, figure};
 
 use super::{Rig, table::Table};
@@ -10,6 +10,7 @@ use super::{Rig, table::Table};
 const DRIVER_TURNS: usize = 56;
 const DECODE_PAIRS: usize = 8;
 const DECODE_TURNS: usize = 16;
+const SHARE_TURNS: usize = 200;
 
 /// The answers of the plain pod and of the guarded one.
 type Turn = [String; 2];
@@ -41,6 +42,24 @@ pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     }
     let turns = take_turns(start("time_decode.py", DECODE_PAIRS)?, DECODE_TURNS)?;
     compare(table, &turns, "token", "one token of a decode loop", Goal::Percent(1.0))
+}
+
+/// One process can do without its share for a moment, so here both sides have the same memory layout.
+pub(super) fn of_shares(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    for mode in ["time-slicing", "sm-sharing"] {
+        let pod = rig.python_pod("timed").limit("4Gi").mode(mode).share("25%").start()?;
+        let mut session = pod.session(&format!("python3 /checks/time_share.py {mode}"))?;
+        session.answer()?;
+        let turn = |_| {
+            let answer = session.ask("")?;
+            Ok(<[&str; 2]>::from(answer.split_once('|').context("the answer has one side")?).map(Into::into))
+        };
+        let turns = (0..SHARE_TURNS).map(turn).collect::<anyhow::Result<Vec<Turn>>>()?;
+        for name in ["kernel", "graph"] {
+            compare(table, &turns, name, &format!("{mode}: {name} launch"), Goal::Percent(1.0))?;
+        }
+    }
+    Ok(())
 }
 
 fn take_turns(mut pairs: Vec<[Session; 2]>, turns: usize) -> anyhow::Result<Vec<Turn>> {
@@ -78,7 +97,7 @@ fn compare(table: &mut Table, turns: &[Turn], name: &str, what: &str, goal: Goal
     let ([_, base, _], [low, median, high]) =
         (quartiles(times.iter().map(|both| both.0)), quartiles(times.iter().map(extra)));
     table.row(
-        format_args!("{what}, {base:.2} µs unguarded, {} turns", times.len()),
+        format_args!("{what}, {base:.2} µs without, {} turns", times.len()),
         format_args!("{median:+.2}{unit} (quartiles {low:+.2}, {high:+.2})"),
         format_args!("at most {most}{unit}"),
         median <= most,

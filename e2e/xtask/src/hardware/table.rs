@@ -21,7 +21,22 @@ impl Table {
         goal: impl fmt::Display,
         passed: bool,
     ) {
-        let result = if passed { "ok" } else { "FAILED" };
+        self.add(what, measured, goal, if passed { "ok" } else { "FAILED" });
+        self.failed |= !passed;
+    }
+
+    /// A figure that has no goal.
+    pub(super) fn note(&mut self, what: impl fmt::Display, measured: impl fmt::Display) {
+        self.add(what, measured, "", "-");
+    }
+
+    fn add(
+        &mut self,
+        what: impl fmt::Display,
+        measured: impl fmt::Display,
+        goal: impl fmt::Display,
+        result: &str,
+    ) {
         eprintln!("  {what}: {measured} ({result})");
         self.rows.push([
             self.check.into(),
@@ -30,7 +45,6 @@ impl Table {
             goal.to_string(),
             result.into(),
         ]);
-        self.failed |= !passed;
     }
 
     pub(super) fn equal<T: PartialEq + fmt::Display + ?Sized>(

@@ -22,6 +22,8 @@ struct Replay {
     /// The memory figures that the program was shown, in order, as (index, bytes).
     shown: Vec<(u32, u64)>,
     refused: bool,
+    /// The time slices that reached the driver, in microseconds.
+    slices: Vec<u32>,
 }
 
 struct Recorded {
@@ -91,7 +93,7 @@ impl Replay {
             put_pointer(&mut argument, 16, &mut params);
         }
 
-        let (programs_own, forwarded) = (argument.as_ptr(), Cell::new(false));
+        let (programs_own, forwarded, slice) = (argument.as_ptr(), Cell::new(false), Cell::new(None));
         intercept(
             &mut process.guard,
             &process.descriptors[&fd],
@@ -100,6 +102,10 @@ impl Replay {
             &|number, argument| {
                 if argument.as_ptr() != programs_own {
                     return answer_the_guard(number, argument, tag);
+                }
+                if command == 0xA06C_0103 {
+                    // SAFETY: the pointer was set above, and this command takes 8 bytes.
+                    slice.set(Some(word(unsafe { follow(argument, 16, 8) }, 0)));
                 }
                 if !answered_params.is_empty() {
                     // SAFETY: the pointer was set above, to parameters of this length.
@@ -110,6 +116,7 @@ impl Replay {
             },
         );
 
+        self.slices.extend(slice.get());
         self.refused = argument != answer;
         if self.refused {
             let status_at = if number == 0x2B { 40 } else { argument.len() - 4 };
@@ -246,4 +253,16 @@ fn nvidia_smi_sees_the_limit_and_the_use_of_other_processes() {
 fn a_limit_above_the_card_shows_the_card() {
     let replay = replay("nvidia-smi.txt", &[Container::new(MIB, 1 << 40)]);
     assert_eq!([0x08, 0x16].map(|index| replay.shown_last(index)), [81559 * MIB, 81079 * MIB]);
+}
+
+#[test]
+fn a_second_context_or_process_gets_half_of_the_containers_time_slice() {
+    for recording in ["paths.txt", "ipc-shared.txt"] {
+        let slices = |share| {
+            let container = Container::new(8192 * MIB, 8192 * MIB);
+            container.limits.set_time_share(share);
+            replay(recording, &[container]).slices
+        };
+        assert_eq!([slices(None), slices(Some(2000))], [[2048, 2048], [872, 480]], "{recording}");
+    }
 }

@@ -7,7 +7,7 @@ use nvml_wrapper::{
     Nvml, enums::device::UsedGpuMemory, error::NvmlError, struct_wrappers::device::ProcessInfo,
 };
 
-use crate::agent::processes::containers_of;
+use crate::processes::containers_of;
 
 const LISTING_ATTEMPTS: usize = 3;
 
@@ -27,6 +27,10 @@ pub(in crate::agent) struct ProcessSample {
 impl GpuSample {
     pub(in crate::agent) fn used_by(&self, container_id: &str) -> Mebibytes {
         self.processes_of(container_id).map(|process| process.used).sum()
+    }
+
+    pub(in crate::agent) fn pids_of(&self, container_id: &str) -> impl Iterator<Item = u32> {
+        self.processes_of(container_id).map(|process| process.pid)
     }
 
     /// The container's largest processes, as few as hold `amount` together, and what they hold.

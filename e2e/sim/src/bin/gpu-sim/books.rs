@@ -1,4 +1,4 @@
-//! Who holds which video memory. The rules of ownership are those seen in e2e/recordings.
+//! Who holds which video memory, and who runs where. The rules of ownership are those seen in e2e/recordings.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -21,11 +21,15 @@ pub(crate) struct Books {
     pub(crate) limits: BTreeMap<(u32, u64), (u64, u64)>,
 }
 
+#[derive(Default)]
 struct Client {
     pid: u32,
     description: u64,
-    /// The GPU of each device and subdevice.
+    /// The GPU of each device, subdevice and channel group.
     devices: BTreeMap<u32, u32>,
+    /// By channel group.
+    slices: BTreeMap<u32, u32>,
+    last_launch: Option<(u32, u64)>,
 }
 
 pub(crate) struct Allocation {
@@ -57,7 +61,7 @@ impl Books {
 
     pub(crate) fn add_client(&mut self, pid: u32, description: u64) -> u32 {
         self.last_client += 1;
-        self.clients.insert(self.last_client, Client { pid, description, devices: BTreeMap::new() });
+        self.clients.insert(self.last_client, Client { pid, description, ..Client::default() });
         self.last_client
     }
 
@@ -68,6 +72,40 @@ impl Books {
 
     pub(crate) fn gpu_of(&self, client: u32, device: u32) -> Result<u32, Status> {
         self.clients.get(&client).and_then(|client| client.devices.get(&device)).copied().ok_or(INVALID)
+    }
+
+    /// Like the real driver, it takes a client's calls from any process, but only through the client's own descriptor.
+    pub(crate) fn set_slice(
+        &mut self,
+        client: u32,
+        description: u64,
+        group: u32,
+        slice: u32,
+    ) -> Result<(), Status> {
+        self.gpu_of(client, group)?;
+        let client = self.clients.get_mut(&client).filter(|client| client.description == description);
+        client.ok_or(INVALID)?.slices.insert(group, slice);
+        Ok(())
+    }
+
+    pub(crate) fn slices(&mut self) -> Vec<(u32, u32, u32)> {
+        self.notice_closes();
+        let of = |client: &Client| -> Vec<_> {
+            client.slices.iter().map(|(group, &slice)| (client.pid, client.devices[group], slice)).collect()
+        };
+        self.clients.values().flat_map(of).collect()
+    }
+
+    pub(crate) fn note_launch(&mut self, pid: u32, gpu: u32, pieces: u64) {
+        if let Some(client) = self.clients.values_mut().rfind(|client| client.pid == pid) {
+            client.last_launch = Some((gpu, pieces));
+        }
+    }
+
+    pub(crate) fn launches(&mut self) -> Vec<(u32, u32, u64)> {
+        self.notice_closes();
+        let last = |client: &Client| client.last_launch.map(|(gpu, pieces)| (client.pid, gpu, pieces));
+        self.clients.values().filter_map(last).collect()
     }
 
     pub(crate) fn allocate(
@@ -110,6 +148,8 @@ impl Books {
     pub(crate) fn free(&mut self, client: u32, handle: u32) {
         if handle == client {
             self.clients.remove(&client);
+        } else if let Some(client) = self.clients.get_mut(&client) {
+            client.slices.remove(&handle);
         }
         self.release(|holder| holder == Holder::Handle { client, handle });
     }

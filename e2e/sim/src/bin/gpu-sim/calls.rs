@@ -3,8 +3,9 @@
 use gpu_sim::{
     protocol::MIB,
     rm::{
-        ALLOC, CLIENT_CLASS, CONTROL, DEVICE_CLASS, DUP, EXPORT, FREE, HEAP_FREE, HEAP_SIZE, IMPORT, INVALID,
-        MEMORY_FIGURES, SHARE, SUBDEVICE_CLASS, Status, TOTAL_RAM, VIDEO_MEMORY_CLASS,
+        ALLOC, CHANNEL_GROUP_CLASS, CLIENT_CLASS, CONTROL, DEVICE_CLASS, DUP, EXPORT, FREE, HEAP_FREE,
+        HEAP_SIZE, IMPORT, INVALID, MEMORY_FIGURES, SET_TIME_SLICE, SHARE, SUBDEVICE_CLASS, Status,
+        TOTAL_RAM, VIDEO_MEMORY_CLASS,
     },
 };
 
@@ -56,7 +57,9 @@ fn alloc(
         CLIENT_CLASS => caller
             .write(caller.argument + 8, &[books.add_client(caller.pid()?, caller.description(caller.fd)?)]),
         DEVICE_CLASS => books.add_device(client, handle, caller.read(params, 1)?[0]),
-        SUBDEVICE_CLASS => books.add_device(client, handle, books.gpu_of(client, parent)?),
+        SUBDEVICE_CLASS | CHANNEL_GROUP_CLASS => {
+            books.add_device(client, handle, books.gpu_of(client, parent)?)
+        }
         VIDEO_MEMORY_CLASS => {
             let size = caller.read(params + 64, 2)?;
             let bytes = join(size[0], size[1]).checked_next_multiple_of(2 * MIB).ok_or(INVALID)?;
@@ -96,6 +99,7 @@ fn control(
         }
         (EXPORT, 2128) => books.duplicate(own(params[19]), exported(params[0])?)?,
         (IMPORT, 652) => books.duplicate(exported(params[0])?, own(params[2]))?,
+        (SET_TIME_SLICE, 8) => books.set_slice(client, caller.description(caller.fd)?, object, params[0])?,
         (SET_TAG, 4) => *books.tag(own(object))? = params[0],
         (GET_TAG, 4) => params[0] = *books.tag(own(object))?,
         (SURFACE_INFO, 16) => {

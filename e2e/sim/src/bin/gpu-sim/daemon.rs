@@ -82,6 +82,12 @@ impl Driver {
                 *machine = serde_json::from_value(changed)?;
                 json!(())
             }
+            Request::Slices => json!(self.books().slices()),
+            Request::Launches => json!(self.books().launches()),
+            Request::Launch { gpu, pieces } => {
+                let pid = rustix::net::sockopt::socket_peercred(&stream)?.pid.as_raw_pid().cast_unsigned();
+                json!(self.books().note_launch(pid, gpu, pieces))
+            }
             Request::Describe => json!(self.books().machine),
             Request::Processes { gpu } => json!(self.books().processes(gpu)),
         };

@@ -21,7 +21,7 @@ pub(crate) fn answer(
     path: &str,
     set: Option<(u64, u64)>,
 ) -> Result<(u64, u64, u64), i32> {
-    if !books.machine.has_cgroup_limits()
+    if books.machine.branch() < 615
         || books.machine.has(Fault::MigMode)
         || (set.is_none() && books.limits.is_empty())
     {

@@ -5,6 +5,7 @@ mod calls;
 mod daemon;
 mod limits;
 mod mps;
+mod mps_server;
 mod notifications;
 
 use std::path::Path;
@@ -20,9 +21,8 @@ fn main() -> anyhow::Result<()> {
     let arguments: Vec<&str> = arguments.iter().map(String::as_str).collect();
     match (arguments[0].rsplit('/').next().unwrap_or_default(), &arguments[1..]) {
         ("nvidia-smi", options) => nvidia_smi(options),
-        ("nvidia-cuda-mps-control", []) => mps::send_commands(),
-        ("nvidia-cuda-mps-control", ["-f", "-multiuser-server"]) => mps::run_control_daemon(),
-        ("nvidia-cuda-mps-server", _) => mps::run_server(),
+        ("nvidia-cuda-mps-control", options) => mps::control(options),
+        ("nvidia-cuda-mps-server", _) => mps_server::run(),
         ("gpu-sim", ["serve", folder, machine]) => {
             daemon::serve(Path::new(folder), serde_json::from_str(machine)?)
         }

@@ -1,111 +1,112 @@
-//! MPS before r615: a control daemon that starts one server for its first client.
+//! `nvidia-cuda-mps-control`: a daemon that starts one server for its first client, and the commands to it.
+//!
+//! Protocol 2 follows the real program. Protocol 3 follows NVIDIA's documents, which do not give its columns.
 
 use std::{
     fs::{self, Permissions},
-    io::{self, BufRead, BufReader, Read, Write},
+    io::{self, BufRead, BufReader, Write},
     os::unix::{
         fs::PermissionsExt,
         net::{UnixListener, UnixStream},
     },
-    path::PathBuf,
-    process::{Child, Command, Stdio},
-    sync::{Condvar, Mutex, PoisonError},
+    path::Path,
+    sync::{Mutex, MutexGuard, PoisonError},
     thread,
-    time::Duration,
 };
 
-use anyhow::{Context, anyhow};
-use gpu_sim::{
-    protocol::MIB,
-    rm::{Client, VIDEO_MEMORY_CLASS},
-};
+use anyhow::{Context, ensure};
+use gpu_sim::protocol::{Fault, Machine, Request, mps_folder};
 
-const SERVER_MEMORY: u64 = 66 * MIB;
+use crate::mps_server::Server;
 
-#[derive(Default)]
-struct State {
-    server: Option<Child>,
-    clients: usize,
-}
+const CONNECTION_FAILED: i32 = 805;
 
-fn socket() -> PathBuf {
-    PathBuf::from(std::env::var_os("CUDA_MPS_PIPE_DIRECTORY").unwrap_or_else(|| "/tmp/nvidia-mps".into()))
-        .join("control")
-}
+static SERVER: Mutex<Option<Server>> = Mutex::new(None);
 
-pub(crate) fn send_commands() -> anyhow::Result<()> {
-    for line in io::stdin().lines() {
-        let mut daemon = UnixStream::connect(socket()).context("Cannot find MPS control daemon process")?;
-        daemon.write_all(format!("{}\n", line?).as_bytes())?;
-        io::copy(&mut daemon, &mut io::stdout())?;
+pub(crate) fn control(options: &[&str]) -> anyhow::Result<()> {
+    let machine: Machine = Request::Describe.send()?;
+    let has_protocol_3 = machine.branch() >= 615 && !machine.has(Fault::MpsLacksProtocol3);
+    match options {
+        [] => io::stdin().lines().try_for_each(|line| send(&line?)),
+        ["-f", "-multiuser-server"] => serve(&mps_folder(), false),
+        ["-p", "3", "-m", "-f", "-a", config] if has_protocol_3 => {
+            ensure!(fs::read_to_string(config)?.contains("[servers.shared]"), "no server is configured");
+            thread::spawn(|| serve(&mps_folder(), true));
+            thread::spawn(|| serve(&mps_folder().join("shared/default"), true));
+            Ok(io::copy(&mut io::stdin(), &mut io::sink()).map(drop)?)
+        }
+        ["client", ..] | ["--quit"] if has_protocol_3 => send(&options.join(" ")),
+        _ => Ok(io::stdout().write_all(b"Usage: nvidia-cuda-mps-control [-d | -f]\n")?),
     }
-    Ok(())
 }
 
-pub(crate) fn run_control_daemon() -> anyhow::Result<()> {
+fn send(command: &str) -> anyhow::Result<()> {
+    let mut daemon = UnixStream::connect(mps_folder().join("control"))
+        .context("Cannot find MPS control daemon process")?;
+    daemon.write_all(format!("{command}\n").as_bytes())?;
+    Ok(io::copy(&mut daemon, &mut io::stdout()).map(drop)?)
+}
+
+fn serve(folder: &Path, protocol_3: bool) -> anyhow::Result<()> {
+    let socket = folder.join("control");
+    fs::create_dir_all(folder)?;
     // The real daemon leaves its socket behind too.
-    _ = fs::remove_file(socket());
-    let listener = UnixListener::bind(socket())?;
-    fs::set_permissions(socket(), Permissions::from_mode(0o666))?;
-    let shared = (Mutex::new(State::default()), Condvar::new());
-    thread::scope(|scope| {
-        loop {
-            let (stream, shared) = (listener.accept()?.0, &shared);
-            scope.spawn(move || converse(&stream, shared).inspect_err(|error| eprintln!("{error:#}")));
-        }
-    })
+    _ = fs::remove_file(&socket);
+    let listener = UnixListener::bind(&socket)?;
+    fs::set_permissions(socket, Permissions::from_mode(0o666))?;
+    loop {
+        let stream = listener.accept()?.0;
+        thread::spawn(move || converse(&stream, protocol_3).inspect_err(|error| eprintln!("{error:#}")));
+    }
 }
 
-fn converse(mut stream: &UnixStream, (state, client_left): &(Mutex<State>, Condvar)) -> anyhow::Result<()> {
-    let lock = || state.lock().unwrap_or_else(PoisonError::into_inner);
-    let mut line = String::new();
-    BufReader::new(stream).read_line(&mut line)?;
-    match line.split_whitespace().collect::<Vec<_>>()[..] {
-        ["attach"] => {
-            let mut state = lock();
-            if state.server.is_none() {
-                state.server = Some(start_server()?);
-            }
-            state.clients += 1;
-            drop(state);
-            _ = stream.write_all(b"\n").and_then(|()| stream.read(&mut [0]));
-            lock().clients -= 1;
-            client_left.notify_all();
+fn server() -> MutexGuard<'static, Option<Server>> {
+    SERVER.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn converse(mut stream: &UnixStream, protocol_3: bool) -> anyhow::Result<()> {
+    let mut lines = BufReader::new(stream).lines().map_while(Result::ok);
+    let line = lines.next().unwrap_or_default();
+    let clients = || server().as_ref().map(Server::clients).unwrap_or_default();
+    match (protocol_3, &line.split(' ').collect::<Vec<_>>()[..]) {
+        (_, ["attach"]) => return attend(stream, lines),
+        (false, ["get_server_list"]) => {
+            server().iter().try_for_each(|server| writeln!(stream, "{}", server.pid()))?;
         }
-        ["get_server_list"] => {
-            lock().server.iter().try_for_each(|server| writeln!(stream, "{}", server.id()))?;
+        (false, ["get_client_list", _]) => clients().iter().try_for_each(|pid| writeln!(stream, "{pid}"))?,
+        (true, ["client", "list", "--format=csv,noheader"]) => {
+            clients().iter().try_for_each(|pid| writeln!(stream, "{pid},shared,default"))?;
         }
-        ["terminate_client", _, client] => {
-            println!("Terminated client {client}");
-            writeln!(stream, "0")?;
+        (false, ["terminate_client", _, client]) | (true, ["client", "terminate", client]) => {
+            let (pid, mut server) = (client.parse()?, server());
+            writeln!(stream, "{}", server.as_mut().context("Server not found")?.terminate(pid))?;
         }
-        ["quit", "-t", seconds] => {
-            drop(client_left.wait_timeout_while(lock(), Duration::from_secs(seconds.parse()?), |state| {
-                state.clients > 0
-            }));
+        (false, ["quit", "-t", _]) | (true, ["--quit"]) => {
             println!("Exit with status 0");
             std::process::exit(0);
         }
-        _ => writeln!(stream, "Unknown command {:?}", line.trim())?,
+        _ => writeln!(stream, "Unknown command {line:?}")?,
     }
     Ok(())
 }
 
-fn start_server() -> io::Result<Child> {
-    let mut server =
-        Command::new("nvidia-cuda-mps-server").stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
-    server.stdout.take().map_or(Ok(()), |mut ready| ready.read_exact(&mut [0]))?;
-    Ok(server)
-}
-
-/// Holds the server's memory on each GPU until the daemon is gone.
-pub(crate) fn run_server() -> anyhow::Result<()> {
-    let mut client = Client::connect()?;
-    for device in client.devices.clone() {
-        client
-            .alloc_memory(device, VIDEO_MEMORY_CLASS, SERVER_MEMORY)
-            .map_err(|status| anyhow!("driver status {status:#x}"))?;
+/// Answers each thing that a client does with a CUDA status, until it has gone.
+fn attend(mut stream: &UnixStream, events: impl Iterator<Item = String>) -> anyhow::Result<()> {
+    let pid = rustix::net::sockopt::socket_peercred(stream)?.pid.as_raw_pid();
+    let pulse = {
+        let mut server = server();
+        *server = server.take().and_then(Server::if_alive).or_else(|| Server::start().ok());
+        server.as_ref().map(Server::pulse)
+    };
+    let Some(pulse) = pulse else { return Ok(writeln!(stream, "{CONNECTION_FAILED}")?) };
+    let tell = |event: &str| {
+        let mut server = server();
+        server.as_mut().filter(|server| server.pid() == pulse.pid).map(|server| server.hear(pid, event))
+    };
+    for event in ["attach".to_owned()].into_iter().chain(events) {
+        let Some(status) = pulse.beats().then(|| tell(&event)).flatten() else { break };
+        _ = writeln!(stream, "{status}");
     }
-    println!();
-    Ok(io::copy(&mut io::stdin(), &mut io::sink()).map(drop)?)
+    tell("gone");
+    Ok(())
 }

@@ -11,16 +11,16 @@ use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::NamedTempFile;
 
 /// A folder that any user can enter, whatever the umask.
-pub(super) fn make_folder(path: &Path) -> io::Result<()> {
+pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
     fs::create_dir_all(path).and_then(|()| fs::set_permissions(path, Permissions::from_mode(0o755)))
 }
 
-pub(super) fn write(path: &Path, mode: u32, content: &[u8]) -> io::Result<()> {
+pub(crate) fn write(path: &Path, mode: u32, content: &[u8]) -> io::Result<()> {
     replace(path, mode, |mut file| file.write_all(content))
 }
 
 /// Takes the disk blocks now: writing to a hole in a mapped file on a full disk would kill the tenant.
-pub(super) fn write_zeros(path: &Path, mode: u32, size: u64) -> io::Result<()> {
+pub(crate) fn write_zeros(path: &Path, mode: u32, size: u64) -> io::Result<()> {
     replace(path, mode, |mut file| {
         fallocate(file, FallocateFlags::empty(), 0, size)
             .or_else(|_| io::copy(&mut io::repeat(0).take(size), &mut file).map(drop))
@@ -28,11 +28,11 @@ pub(super) fn write_zeros(path: &Path, mode: u32, size: u64) -> io::Result<()> {
 }
 
 /// Copies a program or library. Whatever has the old one open, mapped or linked keeps it.
-pub(super) fn install(source: &Path, destination: &Path) -> io::Result<()> {
+pub(crate) fn install(source: &Path, destination: &Path) -> io::Result<()> {
     replace(destination, 0o755, |mut file| io::copy(&mut File::open(source)?, &mut file).map(drop))
 }
 
-pub(super) fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
+pub(crate) fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 

@@ -1,0 +1,62 @@
+"""time_share.py MODE: times launches without and with the container's compute share, in one process.
+
+Each input line is answered with the microseconds without the share, a bar, and those with it.
+"""
+
+import ctypes
+import itertools
+import sys
+from collections.abc import Callable
+from ctypes import byref, c_char_p, c_int, c_void_p
+
+from census import check, cuda
+from own_turn import time_slice
+from time_driver import launch_timer
+from timing import serve
+
+LIBCUDAS_SLICE = 2048
+
+
+def past_the_partition_library(name: bytes, *arguments: object) -> None:
+    system_dlsym = ctypes.CDLL("libdl.so.2").dlsym
+    system_dlsym.argtypes, system_dlsym.restype = [c_void_p, c_char_p], c_void_p
+    check(ctypes.CFUNCTYPE(c_int)(system_dlsym(cuda._handle, name))(*arguments))
+
+
+def main() -> None:
+    whole, own = c_void_p(), c_void_p()
+    check(cuda.cuInit(0))
+    check(cuda.cuDevicePrimaryCtxRetain(byref(own), 0))
+    check(cuda.cuCtxSetCurrent(own))
+    switches: list[Callable[[], object]]
+    if sys.argv[1] == "time-slicing":
+        short = time_slice()
+        assert short != LIBCUDAS_SLICE
+        switches = [lambda: time_slice(LIBCUDAS_SLICE), lambda: time_slice(short)]
+    else:
+        past_the_partition_library(b"cuDevicePrimaryCtxRetain", byref(whole), 0)
+        assert whole.value != own.value
+        switches = [
+            lambda: past_the_partition_library(b"cuCtxSetCurrent", whole),
+            lambda: check(cuda.cuCtxSetCurrent(own)),
+        ]
+    sides = []
+    for switch in switches:
+        switch()
+        sides.append((switch, launch_timer(cuda, runs=5)))
+    # Each side goes first as often as second.
+    orders = itertools.cycle([(0, 1), (1, 0)])
+
+    def turn() -> str:
+        figures = {}
+        for side in next(orders):
+            switch, timer = sides[side]
+            switch()
+            figures[side] = timer()
+        return f"{figures[0]} | {figures[1]}"
+
+    serve(turn)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,178 @@
+//! The CUDA calls that this library stands in for. On a device with no partition each is the driver's own.
+//!
+//! The driver checks a program's pointers, so each is written through only after the driver has accepted it.
+
+use core::{
+    ffi::{c_int, c_uint, c_void},
+    ptr::null_mut,
+};
+
+use crate::{
+    confinement::{Confined, as_context, current},
+    cuda::{Device, Handle, Resource, SM_COUNT_ATTRIBUTE, SM_RESOURCE, Status, driver},
+};
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuDeviceGetAttribute(
+    value: *mut c_int,
+    attribute: c_int,
+    device: Device,
+) -> Status {
+    driver!(cuDeviceGetAttribute(value => *mut c_int, attribute => c_int, device => Device))?;
+    if attribute == SM_COUNT_ATTRIBUTE
+        && let Some(confined) = Confined::on(device)?
+    {
+        // SAFETY: the driver has just written there.
+        unsafe { value.write(confined.partition.sms.into()) };
+    }
+    Ok(())
+}
+
+/// A program that makes green contexts of its own then splits the partition, not the device.
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuDeviceGetDevResource(
+    device: Device,
+    resource: *mut Resource,
+    kind: c_uint,
+) -> Status {
+    driver!(cuDeviceGetDevResource(device => Device, resource => *mut Resource, kind => c_uint))?;
+    match Confined::on(device)?.filter(|_| kind == SM_RESOURCE) {
+        Some(confined) => {
+            let green = confined.shared_green()?;
+            driver!(cuGreenCtxGetDevResource(green => Handle, resource => *mut Resource, kind => c_uint))
+        }
+        None => Ok(()),
+    }
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuDevicePrimaryCtxRetain(context: *mut Handle, device: Device) -> Status {
+    driver!(cuDevicePrimaryCtxRetain(context => *mut Handle, device => Device))?;
+    let Some(confined) = Confined::on(device).transpose() else { return Ok(()) };
+    let green = confined.and_then(Confined::shared_green).and_then(as_context);
+    if green.is_err() {
+        _ = driver!(cuDevicePrimaryCtxRelease_v2(device => Device));
+    }
+    // SAFETY: the driver has just written there.
+    unsafe { context.write(green.unwrap_or(null_mut())) };
+    green.map(drop)
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuDevicePrimaryCtxReset(device: Device) -> Status {
+    Confined::on(device)?.map_or(Ok(()), Confined::drop_shared_green)?;
+    driver!(cuDevicePrimaryCtxReset(device => Device))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuDevicePrimaryCtxReset_v2(device: Device) -> Status {
+    Confined::on(device)?.map_or(Ok(()), Confined::drop_shared_green)?;
+    driver!(cuDevicePrimaryCtxReset_v2(device => Device))
+}
+
+/// The CUDA runtime gets the primary context through a private table, but makes it current like anyone else.
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
+    driver!(cuCtxSetCurrent(context => Handle))?;
+    leave_primary(context)
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
+    driver!(cuCtxPushCurrent_v2(context => Handle))?;
+    leave_primary(context)
+}
+
+/// If the context just made current is a confined device's primary one, puts the green one in its place.
+fn leave_primary(context: Handle) -> Status {
+    let mut device = 0;
+    if context.is_null() || driver!(cuCtxGetDevice(&mut device => &mut Device)).is_err() {
+        return Ok(());
+    }
+    let replace = || match Confined::on(device)? {
+        Some(confined) if confined.is_primary(context)? => {
+            let green = as_context(confined.shared_green()?)?;
+            driver!(cuCtxSetCurrent(green => Handle))
+        }
+        _ => Ok(()),
+    };
+    // A program that ignores the error must not go on with the whole GPU.
+    replace().inspect_err(|_| _ = driver!(cuCtxPopCurrent_v2(null_mut() => *mut Handle)))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuCtxCreate_v2(
+    context: *mut Handle,
+    flags: c_uint,
+    device: Device,
+) -> Status {
+    create(
+        context,
+        flags,
+        device,
+        || driver!(cuCtxCreate_v2(context => *mut Handle, flags => c_uint, device => Device)),
+    )
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuCtxCreate_v3(
+    context: *mut Handle,
+    affinities: *mut c_void,
+    count: c_int,
+    flags: c_uint,
+    device: Device,
+) -> Status {
+    create(context, flags, device, || {
+        driver!(cuCtxCreate_v3(
+            context => *mut Handle, affinities => *mut c_void, count => c_int, flags => c_uint, device => Device
+        ))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuCtxCreate_v4(
+    context: *mut Handle,
+    parameters: *mut c_void,
+    flags: c_uint,
+    device: Device,
+) -> Status {
+    create(
+        context,
+        flags,
+        device,
+        || driver!(cuCtxCreate_v4(context => *mut Handle, parameters => *mut c_void, flags => c_uint, device => Device)),
+    )
+}
+
+/// Only the primary context can be confined, so a context of the program's own is one more green context on it.
+fn create(result: *mut Handle, flags: c_uint, device: Device, unconfined: impl FnOnce() -> Status) -> Status {
+    let Some(confined) = Confined::on(device)? else { return unconfined() };
+    if flags != 0 {
+        driver!(cuDevicePrimaryCtxSetFlags_v2(device => Device, flags => c_uint))?;
+    }
+    let green = confined.new_green()?;
+    let made = driver!(cuCtxFromGreenCtx(result => *mut Handle, green => Handle)).and_then(|()| {
+        let context = as_context(green)?;
+        driver!(cuCtxPushCurrent_v2(context => Handle))
+    });
+    made.inspect_err(|_| _ = driver!(cuGreenCtxDestroy(green => Handle)))
+}
+
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuCtxDestroy_v2(context: Handle) -> Status {
+    let Some(green) = green_behind(context) else { return driver!(cuCtxDestroy_v2(context => Handle)) };
+    if current()? == context {
+        driver!(cuCtxPopCurrent_v2(null_mut() => *mut Handle))?;
+    }
+    driver!(cuGreenCtxDestroy(green => Handle))
+}
+
+/// The green context that [`create`] made this context from, if it did.
+fn green_behind(context: Handle) -> Option<Handle> {
+    let (mut green, mut device) = (null_mut(), 0);
+    driver!(cuCtxPushCurrent_v2(context => Handle)).ok()?;
+    let asked = driver!(cuStreamGetGreenCtx(null_mut() => Handle, &mut green => &mut Handle))
+        .and(driver!(cuCtxGetDevice(&mut device => &mut Device)));
+    driver!(cuCtxPopCurrent_v2(null_mut() => *mut Handle)).and(asked).ok()?;
+    (!green.is_null() && !Confined::on(device).ok()??.is_shared(green)).then_some(green)
+}

@@ -1,0 +1,149 @@
+//! Programs seldom link to libcuda: they look its functions up, with `dlsym` and `cuGetProcAddress`.
+//!
+//! The system and the driver answer every lookup first. Only an answer that is the very function that a hook stands in
+//! for is replaced, so the driver's own choice of version is what runs.
+
+use core::{
+    arch::naked_asm,
+    ffi::{CStr, c_char, c_int, c_void},
+    ptr::null_mut,
+};
+
+use crate::{
+    cuda::{Status, c_name, driver},
+    hooks::{
+        cuCtxCreate_v2, cuCtxCreate_v3, cuCtxCreate_v4, cuCtxDestroy_v2, cuCtxPushCurrent_v2,
+        cuCtxSetCurrent, cuDeviceGetAttribute, cuDeviceGetDevResource, cuDevicePrimaryCtxReset,
+        cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxRetain,
+    },
+    loader::{Dlsym, driver_function, system_dlsym},
+};
+
+struct Hook {
+    exported_name: &'static CStr,
+    /// The name and the CUDA version for which `cuGetProcAddress` gives the same function.
+    base_name: &'static CStr,
+    version: c_int,
+    address: *mut c_void,
+}
+
+// SAFETY: the address is that of a function.
+unsafe impl Sync for Hook {}
+
+macro_rules! hooks {
+    ($($function:ident = $base:ident $version:literal,)*) => {
+        &[$(Hook {
+            exported_name: c_name!($function),
+            base_name: c_name!($base),
+            version: $version,
+            address: $function as *mut c_void,
+        }),*]
+    };
+}
+
+static HOOKS: &[Hook] = hooks![
+    cuCtxCreate_v2 = cuCtxCreate 3020,
+    cuCtxCreate_v3 = cuCtxCreate 11040,
+    cuCtxCreate_v4 = cuCtxCreate 12050,
+    cuCtxDestroy_v2 = cuCtxDestroy 4000,
+    cuCtxPushCurrent_v2 = cuCtxPushCurrent 4000,
+    cuCtxSetCurrent = cuCtxSetCurrent 4000,
+    cuDeviceGetAttribute = cuDeviceGetAttribute 2000,
+    cuDeviceGetDevResource = cuDeviceGetDevResource 12040,
+    cuDevicePrimaryCtxReset = cuDevicePrimaryCtxReset 7000,
+    cuDevicePrimaryCtxReset_v2 = cuDevicePrimaryCtxReset 11000,
+    cuDevicePrimaryCtxRetain = cuDevicePrimaryCtxRetain 7000,
+    cuGetProcAddress = cuGetProcAddress 11030,
+    cuGetProcAddress_v2 = cuGetProcAddress 12000,
+];
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuGetProcAddress(
+    name: *const c_char,
+    found: *mut *mut c_void,
+    version: c_int,
+    flags: u64,
+) -> Status {
+    driver!(cuGetProcAddress(name => *const c_char, found => *mut *mut c_void, version => c_int, flags => u64))?;
+    // SAFETY: the driver has accepted both pointers.
+    unsafe { substitute(CStr::from_ptr(name), &mut *found, flags) };
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+unsafe extern "C" fn cuGetProcAddress_v2(
+    name: *const c_char,
+    found: *mut *mut c_void,
+    version: c_int,
+    flags: u64,
+    outcome: *mut c_int,
+) -> Status {
+    driver!(cuGetProcAddress_v2(
+        name => *const c_char, found => *mut *mut c_void, version => c_int, flags => u64, outcome => *mut c_int
+    ))?;
+    // SAFETY: the driver has accepted both pointers.
+    unsafe { substitute(CStr::from_ptr(name), &mut *found, flags) };
+    Ok(())
+}
+
+fn substitute(name: &CStr, found: &mut *mut c_void, flags: u64) {
+    let stands_in = |hook: &&Hook| {
+        let mut original = null_mut();
+        let asked = driver!(cuGetProcAddress(
+            name.as_ptr() => *const c_char, &mut original => &mut *mut c_void, hook.version => c_int, flags => u64
+        ));
+        asked.is_ok() && !original.is_null() && original == *found
+    };
+    if let Some(hook) = HOOKS.iter().filter(|hook| hook.base_name == name).find(stands_in) {
+        *found = hook.address;
+    }
+}
+
+/// The system's `dlsym` reads its return address to learn who asks, and answers `RTLD_NEXT` from that. So this one
+/// jumps to what [`route`] chooses, and leaves no frame of its own.
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+unsafe extern "C" fn dlsym(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    #[cfg(target_arch = "x86_64")]
+    naked_asm!(
+        "push rdi", "push rsi", "push rax",
+        "call {route}",
+        "pop rsi", "pop rsi", "pop rdi",
+        "jmp rax",
+        route = sym route,
+    );
+    #[cfg(target_arch = "aarch64")]
+    naked_asm!(
+        "stp x0, x1, [sp, #-32]!", "str x30, [sp, #16]",
+        "bl {route}",
+        "mov x16, x0", "ldr x30, [sp, #16]", "ldp x0, x1, [sp], #32",
+        "br x16",
+        route = sym route,
+    );
+}
+
+unsafe extern "C" fn route(handle: *mut c_void, name: *const c_char) -> Dlsym {
+    // SAFETY: `dlsym` takes a C string.
+    let is_ours =
+        handle != libc::RTLD_NEXT && !name.is_null() && hook_named(unsafe { CStr::from_ptr(name) }).is_some();
+    if is_ours { look_up_and_substitute } else { system_dlsym() }
+}
+
+fn hook_named(name: &CStr) -> Option<&'static Hook> {
+    HOOKS.iter().find(|hook| hook.exported_name == name)
+}
+
+unsafe extern "C" fn look_up_and_substitute(handle: *mut c_void, name: *const c_char) -> *mut c_void {
+    // SAFETY: the arguments are the program's own. `black_box` rules out a tail call, so the caller is this library.
+    let look_up = |handle| core::hint::black_box(unsafe { system_dlsym()(handle, name) });
+    // SAFETY: `route` has read the name.
+    let Some(hook) = hook_named(unsafe { CStr::from_ptr(name) }) else { return look_up(handle) };
+    // The program's lookup comes last, so that `dlerror` speaks of it.
+    let (original, found) = (driver_function(hook.exported_name), look_up(handle));
+    match original.is_null() {
+        // Our export must not make a program believe that the driver is loaded, or is newer than it is.
+        true if found == hook.address => look_up(libc::RTLD_NEXT),
+        false if found == original => hook.address,
+        _ => found,
+    }
+}

@@ -169,8 +169,7 @@ fn mps(spec: &ConfigSpec) -> Role {
         ],
         "readinessProbe": readiness_probe(MPS_READINESS_PORT),
         "resources": mps.resources,
-        // The control daemon sets its server's user, and reads /proc of clients that run as any user.
-        "securityContext": root_with(&["SETUID", "SETGID", "SYS_PTRACE"]),
+        "securityContext": root_with(&[]),
         "volumeMounts": [{ "name": "mps", "mountPath": MPS_FOLDER }, { "name": "tmp", "mountPath": "/tmp" }],
     });
     let pod = json!({

@@ -76,6 +76,14 @@ pub(super) fn mps(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
 
     let mut listed = listing.lines().filter_map(|line| line.split_whitespace().next()?.parse::<u32>().ok());
     if let Some(neighbour) = listed.nth(1) {
+        let command =
+            format!("echo terminate_client {server} {neighbour} | nvidia-cuda-mps-control 2>&1; true");
+        println!("{}", pods[1].shell(&command)?);
+        table.equal(
+            "after a user other than root asks MPS to terminate it, a client gets",
+            clients[1].ask("alloc 2")?.as_str(),
+            "ok",
+        );
         as_root(&format!("terminate_client {server} {neighbour}"))?;
         table.note("after root asks MPS to terminate it, the neighbour gets", clients[1].ask("alloc 2")?);
     }

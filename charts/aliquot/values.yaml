@@ -21,6 +21,12 @@ runtimeClassName: nvidia
 # Copied into the GpuFractioningConfig. `kubectl explain gpufractioningconfig.spec.fractioningAgent` lists the fields.
 fractioningAgent: {}
 mpsDaemon: {}
+# NVIDIA's name for mpsDaemon.auditLog and mpsDaemon.resources.
+mpsd: {}
+metricsAgent:
+  enabled: true
+# For example, while switching over: {gate: false}
+admission: {}
 # If false, MPS does not run, and sm-sharing containers are refused.
 supportSmSharing: true
 compute:
@@ -29,8 +35,31 @@ compute:
   # Refuse a container whose share cannot be given in full, rather than run it on less.
   strict: false
 
-# The operator's own pod.
+# A ServiceMonitor, a PodMonitor and alert rules, for the Prometheus Operator.
+prometheus:
+  enabled: false
+  interval: 30s
+  scrapeTimeout: 10s
+  additionalLabels: {}
+grafanaDashboard:
+  enabled: false
+
+# text or json, for the operator and the daemons.
+logFormat: text
+# Lets the daemons use OpenShift's privileged SCC, and leaves the operator's user to OpenShift.
+openshift:
+  enabled: false
+
+# The operator's own pods. Each serves admission, and one leads.
+replicaCount: 2
+leaderElect: true
+# Of each admission certificate. The operator makes the next one halfway through.
+certificateLifetime: 2160h
+metrics:
+  enabled: true
+  port: 8080
 logLevel: info
+priorityClassName: system-cluster-critical
 nodeSelector: {}
 tolerations: []
 affinity: {}

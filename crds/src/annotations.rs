@@ -21,7 +21,12 @@ pub const SHARE_PREFIX: &str = "compute.aliquot.dev/";
 const SHARE: &str = "/";
 
 /// Pod-level keys that KAI turns into per-container ones, at the latest when it binds the pod.
-const KAI_KEYS: [&str; 2] = ["gpu-fraction", "gpu-memory"];
+pub const KAI_KEYS: [&str; 2] = ["gpu-fraction", "gpu-memory"];
+
+const KAI_CONTAINER_KEY: &str = "gpu-fraction-container-name";
+
+/// Under this a limit leaves no room for a CUDA context and a first allocation.
+pub const ROOM_FOR_A_CONTEXT: Mebibytes = Mebibytes(640);
 
 /// An error quotes this many characters of a value, which may be as long as 256 KiB.
 const QUOTED_LENGTH: usize = 100;
@@ -70,7 +75,7 @@ impl<'a> Annotations<'a> {
         self.has_kai_keys() || !self.fractional_containers().is_empty()
     }
 
-    fn has_kai_keys(&self) -> bool {
+    pub fn has_kai_keys(&self) -> bool {
         KAI_KEYS.iter().any(|&key| self.all.contains_key(key))
     }
 
@@ -108,6 +113,8 @@ impl<'a> Annotations<'a> {
             let advice =
                 format!("a compute share needs a memory limit too; add {}", self.key(container, LIMIT));
             errors.extend(entry(SHARE).filter(|_| !self.has_kai_keys()).map(|entry| entry.error(advice)));
+            let mode = entry(MODE).filter(|_| self.has_kai_keys());
+            errors.extend(mode.and_then(|entry| entry.parse(str::parse::<ComputeMode>).err()));
             return (None, errors);
         };
         // KAI rounds a portion up, so its binder can write a request just above the user's limit.
@@ -120,6 +127,34 @@ impl<'a> Annotations<'a> {
         (Some(Fraction { request, limit, mode, gpus, share }), errors)
     }
 
+    /// Whether the pod has KAI's pod-level keys, and no container has a size yet.
+    pub fn awaits_kai(&self) -> bool {
+        self.has_kai_keys() && !self.entries().any(|entry| [REQUEST, LIMIT].contains(&entry.suffix))
+    }
+
+    /// The container that KAI's pod-level keys are for, given the pod's first.
+    pub fn kai_container(&self, first: &'a str) -> Option<&'a str> {
+        self.has_kai_keys().then(|| self.all.get(KAI_CONTAINER_KEY).map_or(first, String::as_str))
+    }
+
+    /// A valid size as it is written. Unlike a [`Fraction`]'s, such a request may be above the limit.
+    pub fn size(&self, container: &str, suffix: &str) -> Option<Mebibytes> {
+        self.all.get(&self.key(container, suffix))?.parse().ok()
+    }
+
+    /// The devices annotations that are not blank, with their values.
+    pub fn devices(&self) -> BTreeMap<&'a str, &'a str> {
+        let entries = self.entries().filter(|entry| entry.suffix == DEVICES);
+        entries.map(|entry| (entry.key, entry.value.trim())).filter(|(_, value)| !value.is_empty()).collect()
+    }
+
+    /// Everything that is wrong, for a pod with these containers.
+    pub fn errors(&self, containers: &[&str]) -> Vec<AnnotationError> {
+        let mut errors: Vec<_> = self.unknown_containers(containers).collect();
+        errors.extend(containers.iter().flat_map(|container| self.salvage_fraction(container).1));
+        errors
+    }
+
     /// The key of one of a container's annotations.
     pub fn key(&self, container: &str, suffix: &str) -> String {
         let dot = if self.prefix.ends_with(['.', '/']) { "" } else { "." };
@@ -128,11 +163,16 @@ impl<'a> Annotations<'a> {
 
     /// The error for the first key that names none of the pod's containers.
     pub fn unknown_container(&self, containers: &[&str]) -> Option<AnnotationError> {
-        let stray = self.entries().find(|entry| !containers.contains(&entry.container))?;
-        Some(
-            stray
-                .error(format_args!("the pod has no such container; name one of: {}", containers.join(", "))),
-        )
+        self.unknown_containers(containers).next()
+    }
+
+    fn unknown_containers(&self, containers: &[&str]) -> impl Iterator<Item = AnnotationError> {
+        let named = self.all.get(KAI_CONTAINER_KEY).filter(|_| self.has_kai_keys());
+        let named = named.map(|value| Entry { key: KAI_CONTAINER_KEY, container: value, suffix: "", value });
+        let strays = self.entries().chain(named).filter(|entry| !containers.contains(&entry.container));
+        strays.map(|stray| {
+            stray.error(format_args!("the pod has no such container; name one of: {}", containers.join(", ")))
+        })
     }
 
     fn entries(&self) -> impl Iterator<Item = Entry<'a>> + use<'a> {

@@ -10,6 +10,8 @@ use k8s_openapi::{
 pub const READY: &str = "Ready";
 /// On a `GpuFraction`: whether what is in force is what the annotations ask for.
 pub const GRANTED: &str = "Granted";
+/// On the config object. Alone among the conditions, it is `True` for a warning.
+pub const DRIVER_UPGRADE: &str = "DriverUpgradeInProgress";
 /// On a `GpuNode`.
 pub const REQUESTS_FIT: &str = "RequestsFit";
 pub const MEMORY_ACCOUNTED: &str = "MemoryAccounted";
@@ -23,6 +25,10 @@ pub enum Reason {
     AllComponentsReady,
     AllPodsReady,
     ComponentNotReady,
+    /// Also on a Node.
+    DriverUpgrading,
+    GPUOperatorNotReady,
+    NoDriverUpgrade,
     NoTargetNodes,
     PartiallyAvailable,
     ReconcileError,
@@ -55,6 +61,7 @@ pub enum Reason {
     Unscheduled,
     WaitingForContainer,
     CreationRefused,
+    GateClosed,
     NotEnforced,
     Finished,
     AsAsked,
@@ -114,7 +121,12 @@ pub struct Verdict {
 impl Verdict {
     /// The condition that states this verdict. Its transition time moves only when its status does.
     pub fn into_condition(self, type_: &str, previous: &[Condition], now: Timestamp) -> Condition {
-        let status = if self.reason.is_good() { "True" } else { "False" };
+        let holds = if type_ == DRIVER_UPGRADE {
+            self.reason == Reason::DriverUpgrading
+        } else {
+            self.reason.is_good()
+        };
+        let status = if holds { "True" } else { "False" };
         let unchanged = find(previous, type_).filter(|condition| condition.status == status);
         Condition {
             type_: type_.into(),
@@ -126,6 +138,14 @@ impl Verdict {
             observed_generation: None,
         }
     }
+}
+
+/// Names for a message, which stays short however many there are.
+pub fn first_few(names: impl ExactSizeIterator<Item = impl fmt::Display>) -> String {
+    const SHOWN: usize = 5;
+    let more = names.len().saturating_sub(SHOWN);
+    let shown = names.take(SHOWN).map(|name| name.to_string()).collect::<Vec<_>>().join(", ");
+    if more == 0 { shown } else { format!("{shown} and {more} more") }
 }
 
 pub fn find<'a>(conditions: &'a [Condition], type_: &str) -> Option<&'a Condition> {

@@ -32,6 +32,10 @@ impl GpuUuid {
         Self(format!("GPU-{}", [0..8, 8..12, 12..16, 16..20, 20..32].map(|part| &digits[part]).join("-")))
     }
 
+    pub fn cdi_name(&self) -> String {
+        format!("{CDI_PREFIX}{self}")
+    }
+
     /// The UUID as one number, whose big-endian bytes are those that CUDA gives.
     pub fn number(&self) -> u128 {
         u128::from_str_radix(&self.0.trim_start_matches("GPU-").replace('-', ""), 16).unwrap_or(0)

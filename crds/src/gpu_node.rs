@@ -32,6 +32,12 @@ use crate::{ComputeMode, GpuUuid, Mebibytes, Reason, Share, condition::Verdict, 
     printcolumn(name = "Booked", type_ = "string", json_path = ".status.booked"),
     printcolumn(name = "Memory", type_ = "string", json_path = ".status.memory"),
     printcolumn(name = "Age", type_ = "date", json_path = ".metadata.creationTimestamp"),
+    printcolumn(
+        name = "MPS",
+        type_ = "string",
+        json_path = ".status.conditions[?(@.type=='MpsReady')].reason",
+        priority = "1"
+    ),
     printcolumn(name = "Model", type_ = "string", json_path = ".status.gpus[0].model", priority = "1"),
     printcolumn(
         name = "Message",
@@ -113,6 +119,7 @@ pub enum Backend {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
 pub struct Gpu {
+    /// Its UUID.
     pub uuid: GpuUuid,
     /// The index that nvidia-smi shows on the node.
     pub index: u32,
@@ -124,6 +131,13 @@ pub struct Gpu {
     pub allocatable: Mebibytes,
     /// The sum of the requests granted on this GPU.
     pub booked: Mebibytes,
+}
+
+impl Gpu {
+    /// What requests can really have. The MPS server takes a little of every GPU of its node.
+    pub fn room(&self, under_mps: bool) -> Mebibytes {
+        self.allocatable.saturating_sub(Mebibytes(if under_mps { 66 } else { 0 }))
+    }
 }
 
 /// What one container was given.
@@ -167,6 +181,7 @@ pub struct Grant {
 /// Why a container does not have the compute that it asked for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 pub struct ComputeProblem {
+    /// The kind of problem.
     pub reason: ComputeReason,
     /// What happened, and what to do.
     pub message: String,

@@ -5,11 +5,14 @@ pub mod annotations;
 pub mod condition;
 pub mod config;
 mod device;
+pub mod driver_upgrade;
+pub mod gate;
 pub mod gpu_fraction;
 pub mod gpu_node;
 mod mode;
 mod quantity;
 mod share;
+pub mod usage;
 pub mod yaml;
 
 pub use annotations::{Annotations, Fraction};

@@ -36,3 +36,30 @@ fn no_string_reads_as_a_boolean_in_helm() {
         }
     }
 }
+
+#[test]
+fn kubectl_explain_has_a_description_for_every_field() {
+    fn undescribed(path: &str, schema: &serde_yaml::Value, found: &mut Vec<String>) {
+        let fields = schema["properties"].as_mapping().or(schema["items"]["properties"].as_mapping());
+        for (name, field) in fields.into_iter().flatten() {
+            let path = format!("{path}.{}", name.as_str().unwrap());
+            found.extend(field["description"].is_null().then(|| path.clone()));
+            undescribed(&path, field, found);
+        }
+    }
+    let mut found = vec![];
+    for (name, text) in definitions().unwrap() {
+        let definition: serde_yaml::Value = serde_yaml::from_str(&text).unwrap();
+        let schema = &definition["spec"]["versions"][0]["schema"]["openAPIV3Schema"];
+        assert!(schema["properties"].is_mapping());
+        undescribed(&name, schema, &mut found);
+    }
+    assert_eq!(found, [""; 0]);
+}
+
+#[test]
+fn a_config_stored_with_anything_under_metrics_agent_still_opens() {
+    let stored = r#"{ "nodeSelector": { "gpu": "yes" }, "metricsAgent": { "enabled": "sure" } }"#;
+    let spec: aliquot_crds::config::ConfigSpec = serde_json::from_str(stored).unwrap();
+    assert_eq!((spec.node_selector.len(), spec.metrics_agent.is_none()), (1, true));
+}

@@ -17,7 +17,7 @@ use kube::{
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::json;
 
-const MANAGER: &str = "aliquot-operator";
+pub(crate) const MANAGER: &str = "aliquot-operator";
 const RETRY: Duration = Duration::from_secs(5);
 
 pub(crate) trait Object:
@@ -75,7 +75,11 @@ pub(crate) async fn filled<K: Object>(store: &Store<K>) -> &Store<K> {
 pub(crate) fn config_events(
     client: Client,
 ) -> impl Stream<Item = watcher::Result<watcher::Event<GpuFractioningConfig>>> + Send {
-    events(Api::all(client), watcher::Config::default().fields(&format!("metadata.name={}", config::NAME)))
+    events(Api::all(client), named(config::NAME))
+}
+
+pub(crate) fn named(name: &str) -> watcher::Config {
+    watcher::Config::default().fields(&format!("metadata.name={name}"))
 }
 
 /// Applies `fields`, which need not give their kind or name.

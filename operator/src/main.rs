@@ -1,71 +1,57 @@
-//! Aliquot's control plane: three controllers, each the only writer of what it keeps.
+//! Aliquot's control plane. Every replica serves admission. The leader runs the controllers, each the only writer of
+//! what it keeps.
 
+mod admission;
 mod cluster;
 mod daemons;
 mod fractions;
+mod helm_hooks;
+mod leader;
+mod metrics;
 mod nodes;
-mod uninstall;
+mod pod;
+mod replica;
 
-use std::net::Ipv4Addr;
-
-use anyhow::{Context, bail};
-use axum::{Router, routing::get};
-use clap::{Args, Parser};
+use aliquot_crds::config::LogFormat;
+use anyhow::Context;
+use clap::{Parser, Subcommand};
 use kube::Client;
-use tokio::{
-    net::TcpListener,
-    signal::unix::{SignalKind, signal},
-};
 
 #[derive(Parser)]
 #[command(version, about)]
-enum Command {
-    /// Run the controllers.
-    Run(RunOptions),
-    /// Stop the node daemons and take the Ready condition off every node.
-    Uninstall,
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    /// The least severe messages to log.
+    #[arg(long, global = true, default_value = "info")]
+    log_level: tracing::Level,
+    /// text or json.
+    #[arg(long, global = true, default_value_t)]
+    log_format: LogFormat,
 }
 
-#[derive(Args)]
-struct RunOptions {
-    #[command(flatten)]
-    installation: daemons::Installation,
-    /// The port that answers /healthz.
-    #[arg(long, default_value_t = 8081)]
-    health_port: u16,
-    /// The least severe messages to log.
-    #[arg(long, default_value = "info")]
-    log_level: tracing::Level,
+#[derive(Subcommand)]
+enum Command {
+    /// Serve admission, and run the controllers when elected.
+    Run(replica::Options),
+    /// Apply the CRDs, and take over from NVIDIA's operator.
+    Prepare,
+    /// Stop the node daemons and admission, and take the Ready condition off every node.
+    Uninstall,
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> anyhow::Result<()> {
-    let command = Command::parse();
+    let Arguments { command, log_level, log_format } = Arguments::parse();
+    let log = tracing_subscriber::fmt().with_max_level(log_level);
+    match log_format {
+        LogFormat::Text => log.init(),
+        LogFormat::Json => log.json().flatten_event(true).init(),
+    }
     let client = Client::try_default().await.context("cannot find the Kubernetes API server")?;
     match command {
-        Command::Run(options) => {
-            tracing_subscriber::fmt().with_max_level(options.log_level).init();
-            run(client, options).await
-        }
-        Command::Uninstall => {
-            tracing_subscriber::fmt().init();
-            uninstall::run(client).await
-        }
-    }
-}
-
-async fn run(client: Client, options: RunOptions) -> anyhow::Result<()> {
-    let port = options.health_port;
-    let health = TcpListener::bind((Ipv4Addr::UNSPECIFIED, port))
-        .await
-        .with_context(|| format!("cannot listen on port {port}"))?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    let namespace = options.installation.namespace.clone();
-    tokio::select! {
-        () = daemons::run(client.clone(), options.installation) => bail!("the DaemonSet controller stopped"),
-        () = nodes::run(client.clone(), &namespace) => bail!("the node controller stopped"),
-        () = fractions::run(client) => bail!("the GpuFraction controller stopped"),
-        result = axum::serve(health, Router::new().route("/healthz", get("ok"))) => Ok(result?),
-        _ = terminate.recv() => Ok(()),
+        Command::Run(options) => Box::pin(replica::run(client, options)).await,
+        Command::Prepare => helm_hooks::prepare(client).await,
+        Command::Uninstall => helm_hooks::uninstall(client).await,
     }
 }

@@ -10,6 +10,8 @@ spec:
     - aliquot
     kind: GpuFractioningConfig
     plural: gpufractioningconfigs
+    shortNames:
+    - gpufc
     singular: gpufractioningconfig
   scope: Cluster
   versions:
@@ -20,19 +22,55 @@ spec:
     - jsonPath: .status.conditions[?(@.type=='Ready')].reason
       name: Reason
       type: string
-    - jsonPath: .status.conditions[?(@.type=='Ready')].message
-      name: Message
+    - jsonPath: .status.conditions[?(@.type=='FractiondReady')].reason
+      name: Agents
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='MpsdReady')].reason
+      name: MPS
       type: string
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=='DriverUpgradeInProgress')].reason
+      name: Upgrade
+      priority: 1
+      type: string
+    - jsonPath: .status.conditions[?(@.type=='Ready')].message
+      name: Message
+      priority: 1
+      type: string
     name: v1alpha1
     schema:
       openAPIV3Schema:
         description: Which nodes share their GPUs, and how the node daemons run there.
         properties:
           spec:
+            description: The settings of the whole installation.
             properties:
+              admission:
+                default:
+                  binders:
+                  - system:serviceaccount:kai-scheduler:binder
+                  enabled: true
+                  gate: true
+                description: The checks and changes that the operator makes to fractional pods as they are submitted.
+                properties:
+                  binders:
+                    default:
+                    - system:serviceaccount:kai-scheduler:binder
+                    description: The users that may write a devices annotation.
+                    items:
+                      type: string
+                    type: array
+                  enabled:
+                    default: true
+                    description: If false, the API server never calls the operator, and nothing below applies.
+                    type: boolean
+                  gate:
+                    default: true
+                    description: Keep a fractional container from starting unless the agent has adjusted it.
+                    type: boolean
+                type: object
               compute:
                 default:
                   shareFromMemory: false
@@ -140,11 +178,77 @@ spec:
                     - Report
                     type: string
                 type: object
+              logFormat:
+                default: text
+                description: How log lines are written.
+                enum:
+                - text
+                - json
+                type: string
               metricsAgent:
-                description: Kept for objects written for NVIDIA's operator. It has no effect.
+                description: The agent's Prometheus endpoint.
                 nullable: true
+                properties:
+                  address:
+                    default: :2112
+                    description: Where to listen, as HOST:PORT or :PORT.
+                    pattern: ^(\[[0-9a-fA-F:]+\]|[0-9.]*):[0-9]{1,5}$
+                    type: string
+                  enabled:
+                    default: false
+                    description: Serve metrics.
+                    type: boolean
+                  logLevel:
+                    description: Kept for objects written for NVIDIA's operator. The agent serves the metrics, at its own log level.
+                    enum:
+                    - debug
+                    - info
+                    - warn
+                    - error
+                    - null
+                    nullable: true
+                    type: string
+                  metricNames:
+                    default:
+                      gpuMemoryUsedBytes: ''
+                      gpuSmUtilizationPercent: ''
+                      gpuSmUtilizationPercentNormalized: ''
+                    description: Other names for the three per-pod metrics. An empty one means the default.
+                    properties:
+                      gpuMemoryUsedBytes:
+                        default: ''
+                        description: For the memory in use.
+                        pattern: ^([a-zA-Z_:][a-zA-Z0-9_:]*)?$
+                        type: string
+                      gpuSmUtilizationPercent:
+                        default: ''
+                        description: For the SM utilization.
+                        pattern: ^([a-zA-Z_:][a-zA-Z0-9_:]*)?$
+                        type: string
+                      gpuSmUtilizationPercentNormalized:
+                        default: ''
+                        description: For the SM utilization over the pod's part of the GPU.
+                        pattern: ^([a-zA-Z_:][a-zA-Z0-9_:]*)?$
+                        type: string
+                    type: object
+                  path:
+                    default: /metrics
+                    description: The path of the metrics.
+                    pattern: ^/[A-Za-z0-9_./-]*$
+                    type: string
+                  volumeMounts:
+                    description: Where the agent mounts them.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
+                  volumes:
+                    description: Volumes to add to the agent's pod.
+                    items:
+                      type: object
+                      x-kubernetes-preserve-unknown-fields: true
+                    type: array
                 type: object
-                x-kubernetes-preserve-unknown-fields: true
               mpsDaemon:
                 default:
                   auditLog: false
@@ -283,11 +387,12 @@ spec:
             - nodeSelector
             type: object
           status:
+            description: How the daemons are.
             nullable: true
             properties:
               conditions:
                 default: []
-                description: '`Ready`, and one condition for each DaemonSet: `FractiondReady` and `MpsdReady`.'
+                description: '`Ready`, `FractiondReady` and `MpsdReady` for the two DaemonSets, and `DriverUpgradeInProgress`.'
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:

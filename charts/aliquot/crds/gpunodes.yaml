@@ -37,6 +37,10 @@ spec:
     - jsonPath: .metadata.creationTimestamp
       name: Age
       type: date
+    - jsonPath: .status.conditions[?(@.type=='MpsReady')].reason
+      name: MPS
+      priority: 1
+      type: string
     - jsonPath: .status.gpus[0].model
       name: Model
       priority: 1
@@ -188,7 +192,7 @@ spec:
                       description: The product name.
                       type: string
                     uuid:
-                      description: A GPU's UUID, as NVML spells it.
+                      description: Its UUID.
                       type: string
                   required:
                   - allocatable
@@ -218,6 +222,7 @@ spec:
                           description: What happened, and what to do.
                           type: string
                         reason:
+                          description: The kind of problem.
                           enum:
                           - ShareReduced
                           - NotExclusive

@@ -8,18 +8,24 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- end }}
 
-{{/* What the operator's pod and the uninstall job's have in common. It ends inside the one container. */}}
+{{/* A setting that is on unless it is given as false. */}}
+{{- define "aliquot.isOn" -}}
+{{ if ne (toString .) "false" }}true{{ end }}
+{{- end }}
+
+{{/* What the operator's pod and the hooks' have in common. It ends inside the one container. */}}
 {{- define "aliquot.operatorPod" -}}
-serviceAccountName: aliquot-operator
-{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
+{{- range $field := list "imagePullSecrets" "nodeSelector" "tolerations" "affinity" "priorityClassName" }}
 {{- with get $.Values $field }}
 {{ $field }}: {{- toYaml . | nindent 2 }}
 {{- end }}
 {{- end }}
 securityContext:
   runAsNonRoot: true
+  {{- if not (.Values.openshift).enabled }}
   runAsUser: 65532
   runAsGroup: 65532
+  {{- end }}
   seccompProfile:
     type: RuntimeDefault
 containers:

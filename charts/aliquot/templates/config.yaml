@@ -9,16 +9,16 @@ spec:
   {{- with .Values.daemonTolerations }}
   tolerations: {{- toYaml . | nindent 4 }}
   {{- end }}
-  {{- with .Values.fractioningAgent }}
-  fractioningAgent: {{- toYaml . | nindent 4 }}
-  {{- end }}
-  {{- $mps := deepCopy (.Values.mpsDaemon | default dict) }}
-  {{- if eq (toString .Values.supportSmSharing) "false" }}
+  logFormat: {{ .Values.logFormat | default "text" }}
+  {{- $mps := merge (deepCopy (.Values.mpsDaemon | default dict)) (.Values.mpsd | default dict) }}
+  {{- if not (include "aliquot.isOn" .Values.supportSmSharing) }}
   {{- $_ := set $mps "enabled" false }}
   {{- end }}
   {{- with $mps }}
   mpsDaemon: {{- toYaml . | nindent 4 }}
   {{- end }}
-  {{- with .Values.compute }}
-  compute: {{- toYaml . | nindent 4 }}
+  {{- range $field := list "fractioningAgent" "metricsAgent" "compute" "admission" }}
+  {{- with get $.Values $field }}
+  {{ $field }}: {{- toYaml . | nindent 4 }}
+  {{- end }}
   {{- end }}

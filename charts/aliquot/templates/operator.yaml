@@ -1,3 +1,9 @@
+{{- $replicas := int (ternary 2 .Values.replicaCount (kindIs "invalid" .Values.replicaCount)) }}
+{{- $elect := include "aliquot.isOn" .Values.leaderElect }}
+{{- if and (not $elect) (gt $replicas 1) }}
+{{- fail "leaderElect is false, so two operators would write at once; set replicaCount to 1, or leaderElect to true" }}
+{{- end }}
+{{- $metricsPort := ternary 0 ((.Values.metrics).port | default 8080) (not (include "aliquot.isOn" (.Values.metrics).enabled)) }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -5,10 +11,9 @@ metadata:
   namespace: {{ .Release.Namespace }}
   labels: {{- include "aliquot.labels" . | nindent 4 }}
 spec:
-  # The operator elects no leader, so two must never run at once. Limits hold while it is away.
-  replicas: 1
+  replicas: {{ $replicas }}
   strategy:
-    type: Recreate
+    type: {{ if $elect }}RollingUpdate{{ else }}Recreate{{ end }}
   selector:
     matchLabels:
       app.kubernetes.io/name: aliquot-operator
@@ -18,6 +23,16 @@ spec:
         app.kubernetes.io/name: aliquot-operator
         {{- include "aliquot.labels" . | nindent 8 }}
     spec:
+      serviceAccountName: aliquot-operator
+      topologySpreadConstraints:
+        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
+        - topologyKey: {{ . }}
+          maxSkew: 1
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels:
+              app.kubernetes.io/name: aliquot-operator
+        {{- end }}
       {{- include "aliquot.operatorPod" . | nindent 6 }}
           args:
             - run
@@ -27,9 +42,62 @@ spec:
             {{- range .Values.imagePullSecrets }}
             - --image-pull-secret={{ .name }}
             {{- end }}
+            - --leader-elect={{ not (not $elect) }}
+            - --metrics-port={{ $metricsPort }}
+            - --certificate-lifetime={{ .Values.certificateLifetime | default "2160h" }}
             - --log-level={{ .Values.logLevel }}
-          livenessProbe:
-            httpGet:
-              path: /healthz
-              port: 8081
+            - --log-format={{ .Values.logFormat | default "text" }}
+          ports:
+            - {name: admission, containerPort: 9443}
+            {{- with $metricsPort }}
+            - {name: metrics, containerPort: {{ . }}}
+            {{- end }}
+          readinessProbe:
+            httpGet: {path: /readyz, port: 8081}
+            periodSeconds: 2
             timeoutSeconds: 5
+          livenessProbe:
+            httpGet: {path: /healthz, port: 8081}
+            timeoutSeconds: 5
+{{- if gt $replicas 1 }}
+---
+apiVersion: policy/v1
+kind: PodDisruptionBudget
+metadata:
+  name: aliquot-operator
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  maxUnavailable: 1
+  unhealthyPodEvictionPolicy: AlwaysAllow
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: aliquot-operator
+{{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  name: aliquot-admission
+  namespace: {{ .Release.Namespace }}
+  labels:
+    app.kubernetes.io/name: aliquot-operator
+    {{- include "aliquot.labels" . | nindent 4 }}
+spec:
+  selector:
+    app.kubernetes.io/name: aliquot-operator
+  ports:
+    - {name: admission, port: 443, targetPort: admission}
+    {{- with $metricsPort }}
+    - {name: metrics, port: {{ . }}, targetPort: metrics}
+    {{- end }}
+{{- /* The operator fills these two. They are here so that they go with the release. */}}
+{{- range $kind, $object := dict "Secret" (list "v1" "aliquot-admission") "Lease" (list "coordination.k8s.io/v1" "aliquot-operator") }}
+---
+apiVersion: {{ first $object }}
+kind: {{ $kind }}
+metadata:
+  name: {{ last $object }}
+  namespace: {{ $.Release.Namespace }}
+  labels: {{- include "aliquot.labels" $ | nindent 4 }}
+{{- end }}

@@ -34,6 +34,16 @@ rules:
   - apiGroups: [aliquot.dev]
     resources: [gpufractions/status]
     verbs: [patch]
+  - apiGroups: [admissionregistration.k8s.io]
+    resources: [mutatingwebhookconfigurations, validatingwebhookconfigurations]
+    resourceNames: [aliquot-admission]
+    verbs: [list, watch, create, patch, delete]
+  - apiGroups: [authorization.k8s.io]
+    resources: [subjectaccessreviews]
+    verbs: [create]
+  - apiGroups: [nvidia.com]
+    resources: [clusterpolicies]
+    verbs: [list]
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -44,7 +54,22 @@ metadata:
 rules:
   - apiGroups: [apps]
     resources: [daemonsets]
-    verbs: [list, watch, create, patch, delete]
+    verbs: [list, watch]
+  - apiGroups: [apps]
+    resources: [daemonsets]
+    resourceNames: [aliquot-agent, aliquot-mps]
+    verbs: [create, patch, update, delete]
+  - apiGroups: [""]
+    resources: [secrets]
+    resourceNames: [aliquot-admission]
+    verbs: [get, list, watch, create, patch]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    resourceNames: [aliquot-operator]
+    verbs: [get, update]
+  - apiGroups: [coordination.k8s.io]
+    resources: [leases]
+    verbs: [create]
   # To replace an MPS pod that has no clients.
   - apiGroups: [""]
     resources: [pods]
@@ -81,6 +106,30 @@ rules:
   - apiGroups: [aliquot.dev]
     resources: [gpufractions]
     verbs: [get, list, watch]
+---
+# Bind this to whoever may raise the request of a running pod, which passes by KAI's quota.
+apiVersion: rbac.authorization.k8s.io/v1
+kind: ClusterRole
+metadata:
+  name: aliquot-resize
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+rules:
+  - apiGroups: [aliquot.dev]
+    resources: [gpufractions/request]
+    verbs: [update]
+{{- if (.Values.openshift).enabled }}
+---
+apiVersion: rbac.authorization.k8s.io/v1
+kind: RoleBinding
+metadata:
+  name: aliquot-privileged
+  namespace: {{ .Release.Namespace }}
+  labels: {{- include "aliquot.labels" . | nindent 4 }}
+roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: "system:openshift:scc:privileged"}
+subjects:
+  - {kind: ServiceAccount, name: aliquot-agent, namespace: {{ .Release.Namespace }}}
+  - {kind: ServiceAccount, name: aliquot-mps, namespace: {{ .Release.Namespace }}}
+{{- end }}
 {{- range list (list "ClusterRole" "aliquot-operator") (list "Role" "aliquot-operator") (list "ClusterRole" "aliquot-agent") }}
 {{- $kind := first . }}
 {{- $name := last . }}

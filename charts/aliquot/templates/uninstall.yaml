@@ -13,5 +13,6 @@ spec:
   template:
     spec:
       restartPolicy: Never
+      serviceAccountName: aliquot-operator
       {{- include "aliquot.operatorPod" . | nindent 6 }}
           args: [uninstall]

@@ -4,17 +4,34 @@ use testbed::{Cluster, Pod, Run};
 
 use crate::shared::{Admin, Outcome, cluster};
 
-/// Starts a fractional pod and a plain one while the agent is frozen, so that containerd gives up on it.
+/// Starts a fractional pod with no gate and a plain one while the agent is frozen, so that containerd gives up on it.
 fn start_behind_the_agents_back<'a>(cluster: &'a Cluster, name: &str) -> anyhow::Result<[Pod<'a>; 2]> {
-    let pid = cluster.first_process(&cluster.daemon_pod("aliquot-agent")?)?;
-    cluster.on_node(&format!("kill -STOP {pid}"))?;
-    let start = |plan: testbed::PodPlan<'a>| plan.bound().start();
-    let pods = start(cluster.pod(name).limit("1Gi"))
-        .and_then(|pod| Ok((pod.total_mebibytes()?, pod, start(cluster.pod("plain"))?)));
-    cluster.on_node(&format!("kill -CONT {pid}"))?;
-    let (total, pod, plain) = pods?;
-    assert_eq!(total, 81440, "NRI failed open");
-    Ok([pod, plain])
+    cluster.set_admission("gate", false)?;
+    let pods = cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
+        let pod = cluster.pod(name).limit("1Gi").bound().start()?;
+        assert_eq!(pod.total_mebibytes()?, 81440, "NRI failed open");
+        Ok([pod, cluster.pod("plain").bound().start()?])
+    })?;
+    cluster.set_admission("gate", true).map(|()| pods)
+}
+
+#[test]
+fn behind_the_gate_a_container_does_not_start_until_the_agent_is_back() -> Outcome {
+    let cluster = cluster();
+    let script = "probe info; trap exit TERM; sleep infinity & wait";
+    let plan =
+        |name| cluster.pod(name).limit("1Gi").bound().container("command", ["sh", "-c", script].into());
+    let (patient, once) = cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
+        let pods = (plan("patient").create()?, plan("once").spec("restartPolicy", "Never".into()).create()?);
+        assert!(pods.0.fraction("GateClosed")?.to_string().contains("it starts when the agent is back"));
+        pods.1.fraction("GateClosed")?;
+        cluster.pod("plain").bound().start()?;
+        Ok(pods)
+    })?;
+    assert!(patient.log_with("total_mib=")?.starts_with("total_mib=1024 "));
+    patient.fraction("Enforced")?;
+    assert_eq!(once.log_with("")?, "", "its program never ran");
+    cluster.wait_until_ready()
 }
 
 #[test]

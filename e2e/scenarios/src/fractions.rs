@@ -119,7 +119,9 @@ fn a_pod_that_got_its_gpu_without_kai_is_capped_on_what_it_sees() -> Outcome {
 #[test]
 fn a_bad_annotation_fails_creation_with_its_key_its_value_and_the_fix() -> Outcome {
     let cluster = cluster();
+    cluster.set_admission("enabled", false)?;
     let pod = cluster.pod("bad-unit").limit("8GB").bound().create()?;
+    cluster.set_admission("enabled", true)?;
     let expected = "annotation nvidia.com/container.main.gpu-memory.limit: \"8GB\": \"GB\" is not a \
                     Kubernetes unit; write 8G or 8Gi";
     let refusal = pod.refusal()?;
@@ -137,7 +139,7 @@ fn a_gpu_that_the_node_lacks_fails_creation() -> Outcome {
         .limit("1Gi")
         .annotate(&annotation_key("gpus.devices"), elsewhere)
         .bound()
-        .create()?;
+        .create_as_binder()?;
     let message = pod.fraction("CreationRefused")?["status"]["conditions"][0]["message"].to_string();
     assert!(message.contains(&format!("this node has no {elsewhere}")), "{message}");
     Ok(())
@@ -193,7 +195,9 @@ fn a_pods_own_variables_lose_to_ours_or_keep_it_from_starting() -> Outcome {
         with_env("own-limit", &[("NVIDIA_GPU_MEMORY_LIMIT", "99999"), ("CUDA_MPS_PIPE_DIRECTORY", "/mine")])
             .start()?;
     assert_eq!(pod.shell("echo $NVIDIA_GPU_MEMORY_LIMIT$CUDA_MPS_PIPE_DIRECTORY")?, "");
+    cluster.set_admission("enabled", false)?;
     let refusal = with_env("own-devices", &[("NVIDIA_VISIBLE_DEVICES", "all")]).create()?.refusal()?;
+    cluster.set_admission("enabled", true)?;
     assert!(
         refusal.contains("NVIDIA_VISIBLE_DEVICES") && refusal.ends_with("remove it from the container's env"),
         "{refusal}"

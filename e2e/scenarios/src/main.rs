@@ -1,17 +1,27 @@
 //! Aliquot as a user meets it: the shipped image and chart, on a real cluster with simulated GPUs.
 #![cfg(test)]
 
+mod admission;
 mod audit;
 mod back_ends;
 mod bursting;
 mod control_plane;
 mod drivers;
 mod fractions;
+mod gpu_operator;
+mod installation;
 mod loading;
 mod memory;
+mod metrics;
+mod monitoring;
 mod mps;
 mod mps_faults;
+mod node_condition;
 mod partitions;
+mod plugin;
+mod plugin_diagnosis;
+mod privileges;
+mod replicas;
 mod resizing;
 mod restarts;
 mod shared;

@@ -94,6 +94,7 @@ fn a_higher_request_waits_for_unbooked_room_and_the_fraction_says_so() -> Outcom
 #[test]
 fn a_bad_edit_changes_nothing_and_a_good_one_rescues_a_refused_pod() -> Outcome {
     let cluster = cluster();
+    cluster.set_admission("enabled", false)?;
     let pod = cluster.pod("typo").limit("1GB").bound().create()?;
     pod.refusal()?;
     pod.edit(&[(LIMIT, "1Gi")])?;
@@ -101,7 +102,7 @@ fn a_bad_edit_changes_nothing_and_a_good_one_rescues_a_refused_pod() -> Outcome 
     pod.edit(&[(LIMIT, "2GB")])?;
     assert_eq!(granted(&cluster, &pod, "write 2G or 2Gi")?["status"]["conditions"][0]["reason"], "Enforced");
     assert_eq!(pod.total_mebibytes()?, 1024);
-    Ok(())
+    cluster.set_admission("enabled", true)
 }
 
 #[test]

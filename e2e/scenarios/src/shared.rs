@@ -40,10 +40,21 @@ impl Deref for Lease {
     }
 }
 
+impl Lease {
+    fn is_as_installed(&self) -> bool {
+        self.get("gpufractioningconfig/default").is_ok_and(|config| {
+            let admission = &config["spec"]["admission"];
+            config["status"]["conditions"][0]["status"] == "True"
+                && admission["enabled"] == true
+                && admission["gate"] == true
+        })
+    }
+}
+
 impl Drop for Lease {
     fn drop(&mut self) {
-        // One that a failed assertion left in any state is not used again.
-        if !std::thread::panicking() {
+        // One that a failed test left in any state is not used again.
+        if !std::thread::panicking() && self.is_as_installed() {
             IDLE.lock().unwrap().extend(self.0.take());
         }
     }
@@ -57,9 +68,9 @@ pub(crate) trait Admin {
     fn on_node(&self, script: &str) -> anyhow::Result<String>;
     /// Waits until the node condition has this reason, or for `None` is gone, and returns it.
     fn node_condition(&self, reason: Option<&str>) -> anyhow::Result<Value>;
-    /// The one pod of `aliquot-agent`, `aliquot-mps` or `aliquot-operator`.
+    /// The one pod of `aliquot-agent` or `aliquot-mps`.
     fn daemon_pod(&self, name: &str) -> anyhow::Result<Value>;
-    /// Deletes that pod, and waits for its successor.
+    /// Deletes that pod, or those of `aliquot-operator`, and waits for Aliquot to be Ready again.
     fn replace_daemon(&self, name: &str) -> Outcome;
     /// The PID of the first process in a pod's first container.
     fn first_process(&self, pod: &Value) -> anyhow::Result<String>;
@@ -72,6 +83,10 @@ pub(crate) trait Admin {
     /// Installs the chart with these values alone, and waits until the agent and the MPS pod go by them.
     fn configure(&self, values: &[&str]) -> Outcome;
     fn mps_log(&self) -> anyhow::Result<String>;
+    /// Turns `enabled` or `gate` off or on, more quickly than Helm would.
+    fn set_admission(&self, switch: &str, on: bool) -> Outcome;
+    /// Runs `work` while the first process of a pod is stopped.
+    fn while_frozen<T>(&self, pod: &Value, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T>;
 }
 
 impl Admin for Cluster {
@@ -169,13 +184,28 @@ impl Admin for Cluster {
         })
     }
 
+    fn set_admission(&self, switch: &str, on: bool) -> Outcome {
+        let patch = serde_json::json!({ "spec": { "admission": { switch: (!on).then_some(false) } } });
+        self.kubectl(&format!("patch gpufractioningconfig/default --type=merge --patch={patch}"))?;
+        self.wait_until_ready()
+    }
+
+    fn while_frozen<T>(&self, pod: &Value, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+        let pid = self.first_process(pod)?;
+        self.on_node(&format!("kill -STOP {pid}"))?;
+        let result = work();
+        self.on_node(&format!("kill -CONT {pid}")).and(result)
+    }
+
     fn mps_log(&self) -> anyhow::Result<String> {
         self.kubectl("logs --namespace=aliquot daemonset/aliquot-mps")
     }
 
     fn replace_daemon(&self, name: &str) -> Outcome {
         self.kubectl(&format!("delete pods --namespace=aliquot --selector=app.kubernetes.io/name={name}"))?;
-        self.daemon_pod(name)?;
+        if name != "aliquot-operator" {
+            self.daemon_pod(name)?;
+        }
         self.wait_until_ready()
     }
 }

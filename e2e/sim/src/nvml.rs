@@ -12,6 +12,7 @@ use crate::{
 
 const UNINITIALIZED: c_int = 1;
 const INVALID_ARGUMENT: c_int = 2;
+const NOT_FOUND: c_int = 6;
 const INSUFFICIENT_SIZE: c_int = 7;
 const DRIVER_NOT_LOADED: c_int = 9;
 const GPU_IS_LOST: c_int = 15;
@@ -149,6 +150,38 @@ extern "C" fn nvmlDeviceGetGraphicsRunningProcesses_v3(
 ) -> c_int {
     *count = 0;
     on_device(index, |_, _| Ok(()))
+}
+
+#[repr(C)]
+struct UtilizationSample {
+    pid: c_uint,
+    timestamp: u64,
+    /// Of the SMs, the memory, the encoder and the decoder.
+    percentages: [c_uint; 4],
+}
+
+/// Busy processes take equal turns.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
+    index: usize,
+    list: *mut UtilizationSample,
+    count: &mut c_uint,
+    since: u64,
+) -> c_int {
+    on_device(index, |_, device| {
+        let busy: Vec<u32> = Request::Busy { gpu: device.gpu }.send().or(Err(GPU_IS_LOST))?;
+        let room = std::mem::replace(count, busy.len().try_into().or(Err(INVALID_ARGUMENT))?);
+        let each = 100_u32.checked_div(*count).ok_or(NOT_FOUND)?;
+        if *count > room {
+            return Err(INSUFFICIENT_SIZE);
+        }
+        for (position, pid) in busy.into_iter().enumerate() {
+            let sample = UtilizationSample { pid, timestamp: since + 1, percentages: [each, 0, 0, 0] };
+            // SAFETY: by NVML's contract the list has `room` entries.
+            unsafe { list.add(position).write(sample) };
+        }
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -33,7 +33,9 @@ pub enum Request {
     /// Answered with each context's (PID, GPU, time slice in microseconds).
     Slices,
     /// Says which pieces of a GPU a kernel runs on. Answered with `()`.
-    Launch { gpu: u32, pieces: u64 },
+    Launch { gpu: u32, pieces: u64, endless: bool },
+    /// Answered with the PIDs of the processes that have an endless kernel on the GPU.
+    Busy { gpu: u32 },
     /// Answered with the (PID, GPU, pieces) of each live process's last kernel.
     Launches,
     /// Replaces these fields of the [`Machine`]. Answered with `()`.

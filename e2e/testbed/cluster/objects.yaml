@@ -74,3 +74,53 @@ metadata:
   name: kai
 spec:
   policyName: kai
+---
+# KAI's refusal of per-container sizes that contradict its pod-level ones.
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata:
+  name: kai
+spec:
+  matchConstraints:
+    resourceRules:
+      - apiGroups: [""]
+        apiVersions: [v1]
+        operations: [UPDATE]
+        resources: [pods]
+  variables:
+    - name: all
+      expression: object.metadata.?annotations.orValue({})
+    - name: limited
+      expression: variables.all.exists(k, k.startsWith('nvidia.com/') && k.endsWith('.gpu-memory.limit'))
+  validations:
+    - expression: >
+        !variables.limited || !('gpu-fraction' in variables.all) &&
+        (!('gpu-memory' in variables.all) || 'gpu-memory.limit' in variables.all)
+      message: KAI refuses a per-container limit beside gpu-fraction or gpu-memory
+    - expression: >
+        !('gpu-memory' in variables.all) || variables.all.all(k,
+          !k.endsWith('.gpu-memory.request') || variables.all[k] == variables.all['gpu-memory'] + 'Mi')
+      message: KAI refuses a request that differs from gpu-memory
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata:
+  name: kai
+spec:
+  policyName: kai
+  validationActions: [Deny]
+---
+apiVersion: apiextensions.k8s.io/v1
+kind: CustomResourceDefinition
+metadata:
+  name: configs.kai.scheduler
+spec:
+  group: kai.scheduler
+  scope: Cluster
+  names: {kind: Config, plural: configs}
+  versions:
+    - name: v1
+      served: true
+      storage: true
+      schema:
+        openAPIV3Schema: {type: object, x-kubernetes-preserve-unknown-fields: true}

@@ -84,6 +84,8 @@ impl Assets {
             ("bin/oci-runtime", "oci-runtime"),
             ("bin/nvidia-runtime", "oci-runtime"),
             ("bin/xtask", "xtask"),
+            ("bin/kubectl-aliquot", "kubectl-aliquot"),
+            ("bin/kubectl_complete-aliquot", "kubectl-aliquot"),
             ("sim/gpu-sim", "gpu-sim"),
             ("sim/libgpu_sim.so", "libgpu_sim.so"),
             ("lib/libioctl_recorder.so", "libioctl_recorder.so"),

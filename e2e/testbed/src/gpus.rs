@@ -33,6 +33,7 @@ pub enum Gpus {
 #[derive(Clone)]
 pub struct RealGpus {
     description: String,
+    driver_version: String,
     mebibytes: u64,
     /// Each GPU's UUID and device file.
     devices: Vec<(String, PathBuf)>,
@@ -61,6 +62,7 @@ impl Gpus {
         };
         Ok(Some(Self::Real(RealGpus {
             description: format!("a real GPU: {name}, {mebibytes} MiB, driver {driver}"),
+            driver_version: (*driver).into(),
             mebibytes: mebibytes.parse()?,
             devices: rows.iter().map(device).collect::<anyhow::Result<_>>()?,
             libraries: driver_libraries()?,
@@ -73,6 +75,13 @@ impl Gpus {
                 format!("simulated GPUs ({SIMULATED_MEBIBYTES} MiB, driver r{branch})")
             }
             Self::Real(real) => real.description.clone(),
+        }
+    }
+
+    pub(crate) fn driver_branch(&self) -> String {
+        match self {
+            Self::Simulated { branch } => branch.to_string(),
+            Self::Real(real) => real.driver_version.split('.').take(1).collect(),
         }
     }
 

@@ -11,11 +11,13 @@ mod packages;
 mod pod;
 mod process;
 mod session;
+mod table;
 
 pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, build_product, cargo, workspace};
 pub use cluster::{Cluster, Plan};
 pub use gpus::Gpus;
 pub use packages::{Packages, Source};
 pub use pod::{Pod, PodPlan, annotation_key, figure};
-pub use process::{Run, until};
+pub use process::{Run, kibibytes, until};
 pub use session::Session;
+pub use table::Table;

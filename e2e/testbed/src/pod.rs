@@ -133,12 +133,28 @@ impl<'a> PodPlan<'a> {
         self
     }
 
+    /// Runs `kubectl apply` with these further arguments, and returns all that it prints.
+    pub fn submit(&self, arguments: &str) -> anyhow::Result<String> {
+        let script = format!("kubectl apply --filename=- {arguments} 2>&1");
+        self.cluster.command("sh").args(["-c", &script]).feed(&self.manifest.to_string())
+    }
+
+    /// The same as [`Self::create`], by KAI's binder, who may choose a GPU.
+    pub fn create_as_binder(self) -> anyhow::Result<Pod<'a>> {
+        self.submit("--as=system:serviceaccount:kai-scheduler:binder --as-group=system:masters")?;
+        Ok(self.into_pod())
+    }
+
     pub fn create(self) -> anyhow::Result<Pod<'a>> {
         self.cluster.apply(&self.manifest.to_string())?;
-        Ok(Pod {
+        Ok(self.into_pod())
+    }
+
+    fn into_pod(self) -> Pod<'a> {
+        Pod {
             cluster: self.cluster,
             name: self.manifest["metadata"]["name"].as_str().unwrap_or_default().into(),
-        })
+        }
     }
 
     /// Creates the pod and waits until it runs.
@@ -214,6 +230,16 @@ impl Pod<'_> {
     pub fn edit_share(&self, share: Option<&str>) -> anyhow::Result<()> {
         let change = share.map_or("-".into(), |share| format!("={share}"));
         self.cluster.kubectl(&format!("annotate pod {} --overwrite {SHARE_KEY}{change}", self.name)).map(drop)
+    }
+
+    /// The value of this pod's one series of a metric, if it has one.
+    pub fn metric(&self, name: &str) -> anyhow::Result<Option<f64>> {
+        let (page, start, label) =
+            (self.cluster.ask_agent("2112/metrics")?, format!("{name}{{"), format!("pod=\"{}\"", self.name));
+        let series: Vec<_> =
+            page.lines().filter(|line| line.starts_with(&start) && line.contains(&label)).collect();
+        ensure!(series.len() < 2, "it has several: {series:?}");
+        Ok(series.first().and_then(|line| line.rsplit(' ').next()).map(str::parse).transpose()?)
     }
 
     /// Waits until the log has this text, and returns all of it.

@@ -15,7 +15,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
     println!("\nThis demonstration uses {description}.");
     show("get gpunodes")?;
 
-    let steady = cluster.pod("steady").limit("4Gi").running("probe hold 2048").start()?;
+    let steady = cluster.pod("steady").limit("4Gi").share("75%").running("probe hold 2048").start()?;
     let greedy = cluster.pod("greedy").limit("2Gi").start()?;
     ensure!(steady.gpus()? == greedy.gpus()?, "the pods were given different GPUs");
     println!("\nTwo pods now share one GPU. steady has a limit of 4Gi: {}", steady.log_with("held_mib")?);
@@ -37,6 +37,8 @@ pub(crate) fn run() -> anyhow::Result<()> {
         pod.fraction("Enforced")?;
     }
     show("get gpufractions")?;
+    show("aliquot top")?;
+    show("aliquot status")?;
 
     drop((steady, greedy));
     cluster.stop()?;

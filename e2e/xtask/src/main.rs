@@ -5,7 +5,11 @@ mod demo;
 mod hardware;
 mod kit;
 
-use std::{ffi::OsString, path::PathBuf, process::ExitCode};
+use std::{
+    ffi::OsString,
+    path::PathBuf,
+    process::{Command, ExitCode},
+};
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
@@ -20,6 +24,11 @@ enum Task {
     Test {
         /// Run only the cluster tests whose names contain one of these.
         filters: Vec<String>,
+    },
+    /// Run the benchmarks that need no GPU.
+    Bench {
+        /// Run only these.
+        names: Vec<String>,
     },
     /// A cluster with the chart installed, to try things on.
     #[command(subcommand)]
@@ -68,6 +77,10 @@ fn run(task: Task) -> anyhow::Result<ExitCode> {
     match task {
         Task::Demo => demo::run()?,
         Task::Test { filters } => checks::run(&filters)?,
+        Task::Bench { names } => {
+            build()?;
+            Command::new(workspace().join("target/release/bench")).args(names).run()?;
+        }
         Task::Cluster(task) => return cluster(task),
         Task::Image => {
             let archive = workspace().join("target/dist/aliquot-image.tar");

@@ -95,6 +95,8 @@ pub struct Adjustment {
     env: Vec<Variable>,
     #[prost(message, optional, tag = "5")]
     hooks: Option<Hooks>,
+    #[prost(message, repeated, tag = "8")]
+    cdi_devices: Vec<CdiDevice>,
 }
 
 impl Adjustment {
@@ -114,6 +116,11 @@ impl Adjustment {
         self.hooks.get_or_insert_default().create_runtime.push(hook);
     }
 
+    /// containerd 1.7 ignores this.
+    pub fn add_cdi_device(&mut self, name: String) {
+        self.cdi_devices.push(CdiDevice { name });
+    }
+
     pub fn mounts(&self) -> &[Mount] {
         &self.mounts
     }
@@ -131,6 +138,12 @@ struct Variable {
     name: String,
     #[prost(string, tag = "2")]
     value: String,
+}
+
+#[derive(Clone, PartialEq, Message)]
+struct CdiDevice {
+    #[prost(string, tag = "1")]
+    name: String,
 }
 
 #[derive(Clone, PartialEq, Message)]

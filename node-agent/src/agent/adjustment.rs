@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use aliquot_crds::{ComputeMode, Fraction};
+use aliquot_crds::{ComputeMode, Fraction, gate};
 use aliquot_ledger::{CONTAINER_FOLDER, LEDGER_FILE};
 use aliquot_nri::{Adjustment, Container, Hook};
 use anyhow::{bail, ensure};
@@ -75,6 +75,14 @@ pub(super) fn plan(
 pub(super) fn was_applied(container: &Container) -> bool {
     let is_ours = |source: &str| Path::new(source).ends_with(SHARED_FOLDER);
     container.mounts.iter().any(|mount| mount.destination == CONTAINER_FOLDER && is_ours(&mount.source))
+}
+
+pub(super) fn has_gate(container: &Container) -> bool {
+    container.mounts.iter().any(|mount| mount.destination == gate::OUTER_PATH)
+}
+
+pub(super) fn open_gate(adjustment: &mut Adjustment, open_gate: &Path) {
+    adjustment.bind(open_gate.display().to_string(), gate::OUTER_PATH.into(), false);
 }
 
 pub(super) fn has_guard(container: &Container) -> bool {

@@ -39,7 +39,7 @@ fn audit(node: &mut Node) {
         {
             message = format!("{message}, but that failed: {error}");
         }
-        node.events.on_pod(&key, &id, Reason::NotEnforced.because(message));
+        node.events.on_pod(&key, &id, &Reason::NotEnforced.because(message));
     }
 }
 

@@ -38,7 +38,7 @@ impl Events {
         (Self { node_name: node_name.into(), outbox, sent: HashMap::new() }, receiver)
     }
 
-    pub(super) fn on_pod(&mut self, key: &GrantKey, occasion: impl Hash, verdict: Verdict) {
+    pub(super) fn on_pod(&mut self, key: &GrantKey, occasion: impl Hash, verdict: &Verdict) {
         let pod = ObjectReference {
             api_version: Some("v1".into()),
             kind: Some("Pod".into()),
@@ -47,10 +47,13 @@ impl Events {
             uid: Some(key.pod_uid.clone()),
             ..ObjectReference::default()
         };
-        self.post(pod, (key, occasion), verdict);
+        let GrantKey { namespace, pod: name, container, .. } = key;
+        if self.post(pod, (key, occasion), verdict) {
+            tracing::info!(namespace, pod = name, container, reason = %verdict.reason, "{}", verdict.message);
+        }
     }
 
-    pub(super) fn on_gpu_node(&mut self, uid: &str, verdict: Verdict) {
+    pub(super) fn on_gpu_node(&mut self, uid: &str, verdict: &Verdict) {
         let gpu_node = ObjectReference {
             api_version: Some(GpuNode::api_version(&()).into()),
             kind: Some(GpuNode::kind(&()).into()),
@@ -58,19 +61,26 @@ impl Events {
             uid: Some(uid.into()),
             ..ObjectReference::default()
         };
-        self.post(gpu_node, (uid, verdict.message.clone()), verdict);
+        if self.post(gpu_node, (uid, &verdict.message), verdict) {
+            tracing::info!(reason = %verdict.reason, "{}", verdict.message);
+        }
     }
 
-    fn post(&mut self, subject: ObjectReference, occasion: impl Hash, Verdict { reason, message }: Verdict) {
+    /// Returns whether the occasion is new.
+    fn post(
+        &mut self,
+        subject: ObjectReference,
+        occasion: impl Hash,
+        Verdict { reason, message }: &Verdict,
+    ) -> bool {
         let mut hasher = DefaultHasher::new();
         (reason.to_string(), occasion).hash(&mut hasher);
         let id = hasher.finish();
         self.sent.retain(|_, sent| sent.elapsed() < LIFETIME);
         if self.sent.contains_key(&id) {
-            return;
+            return false;
         }
         self.sent.insert(id, Instant::now());
-        tracing::info!(namespace = subject.namespace, name = subject.name, %reason, "{message}");
 
         // The name comes from the occasion, so the API server turns away a repeat after a restart of the agent.
         let metadata = ObjectMeta {
@@ -84,7 +94,7 @@ impl Events {
             involved_object: subject,
             type_: Some(if reason.is_good() { "Normal" } else { "Warning" }.into()),
             reason: Some(reason.to_string()),
-            message: Some(message),
+            message: Some(message.clone()),
             source: Some(EventSource {
                 component: Some("aliquot-agent".into()),
                 host: Some(self.node_name.clone()),
@@ -97,6 +107,7 @@ impl Events {
         if self.outbox.try_send(event).is_err() {
             tracing::warn!("too many Events are waiting for the API server; that one is only logged");
         }
+        true
     }
 }
 

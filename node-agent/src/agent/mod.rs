@@ -8,6 +8,7 @@ mod events;
 mod eviction;
 mod grant;
 mod hook_install;
+mod metrics;
 mod node;
 mod notices;
 mod nvml;
@@ -20,12 +21,14 @@ mod sanctions;
 mod status;
 mod store;
 mod under_mps;
+mod usage;
 mod watchdog;
 
 use std::{path::PathBuf, sync::Arc};
 
 use aliquot_crds::annotations::DEFAULT_PREFIX;
 use anyhow::Context;
+use axum::{Json, routing::get};
 use tokio::signal::unix::{SignalKind, signal};
 
 use self::{
@@ -33,8 +36,9 @@ use self::{
     node::{Node, Shared},
     nvml::NvmlThread,
     store::Store,
+    usage::Meter,
 };
-use crate::{backoff::Backoff, mps, readiness};
+use crate::{backoff::Backoff, http, mps};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -62,9 +66,14 @@ pub(crate) struct Options {
     /// Start containers whose annotations are invalid.
     #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
     fail_open: bool,
-    /// The port that answers /readyz.
+    /// Give containers their GPUs as CDI devices, for a GPU Operator that has no runtime class.
+    #[arg(long, default_value_t = false, action = clap::ArgAction::Set)]
+    cdi_devices: bool,
+    /// The port that answers /readyz, /healthz and /usage.
     #[arg(long, default_value_t = 8093)]
     readiness_port: u16,
+    #[command(flatten)]
+    metrics: metrics::Options,
     #[command(flatten)]
     backoff: Backoff,
 }
@@ -74,19 +83,24 @@ struct Agent {
     options: Options,
     node: Shared,
     nvml: NvmlThread,
+    meter: Meter,
 }
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
     let client = kube::Client::try_default().await.context("cannot find the Kubernetes API server")?;
     let (events, outbox) = Events::new(&options.node_name);
     let node = Shared::new(Node::load(Store::open(&options.state_folder, &options.guard)?, events)?);
-    let agent = Arc::new(Agent { options, node, nvml: NvmlThread::start()? });
+    let agent = Arc::new(Agent { options, node, nvml: NvmlThread::start()?, meter: Meter::default() });
 
     let probed = agent.clone();
     let check = move || {
         let verdict = probed.node.lock().readiness();
         if verdict.reason.is_good() { Ok(()) } else { Err(verdict.message) }
     };
+    let asked = agent.clone();
+    let usage = async move || Json(asked.meter.read(&asked).await);
+    let routes = http::probes(check).route(aliquot_crds::usage::PATH, get(usage));
+    let address = format!(":{}", agent.options.readiness_port);
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
         result = plugin::run(&agent) => result,
@@ -94,7 +108,8 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
         result = pods::run(&agent, client.clone()) => result,
         result = status::run(&agent, client.clone()) => result,
         result = events::send(outbox, client) => result,
-        result = readiness::serve(agent.options.readiness_port, check) => result,
+        result = http::serve(&address, routes) => result,
+        never = metrics::serve(agent.clone()) => match never {},
         never = nvml::keep_inventory(&agent) => match never {},
         never = proof::run(&agent) => match never {},
         never = resize::run(&agent) => match never {},

@@ -5,7 +5,11 @@ use std::{
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
-use aliquot_crds::{GpuUuid, Reason, condition::Verdict, gpu_node::GpuNodeSpec};
+use aliquot_crds::{
+    GpuUuid, Mebibytes, Reason,
+    condition::Verdict,
+    gpu_node::{Gpu, GpuNodeSpec},
+};
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
@@ -30,6 +34,8 @@ pub(super) struct Node {
     /// What the API server says of the node's pods, by UID.
     pub(super) pods: BTreeMap<String, PodView>,
     pub(super) driver: Result<Inventory, Verdict>,
+    /// They stay known while NVML is away.
+    pub(super) last_known_gpus: Vec<Gpu>,
     pub(super) nri: Result<(), Verdict>,
     /// Whether `record` has been compared with the `GpuNode` since the agent started.
     pub(super) record_is_current: bool,
@@ -65,6 +71,15 @@ pub(super) struct Tenant {
     pub(super) refusals_seen: u64,
     pub(super) claims_seen: u64,
     pub(super) sharing: Sharing,
+    pub(super) history: History,
+}
+
+/// For the metrics.
+#[derive(Default)]
+pub(super) struct History {
+    pub(super) peaks: BTreeMap<GpuUuid, Mebibytes>,
+    pub(super) evictions: u64,
+    pub(super) watchdog_stops: u64,
 }
 
 /// What is known of an sm-sharing container's processes.
@@ -99,6 +114,7 @@ impl Node {
             pods: BTreeMap::new(),
             driver: Err(Reason::AgentNotReady.because("the agent is still loading NVML")),
             nri: Err(Reason::AgentNotReady.because("the agent is still connecting to NRI")),
+            last_known_gpus: vec![],
             record_is_current: false,
             proof_obstacle: None,
             survey_obstacle: None,
@@ -142,6 +158,10 @@ impl Node {
     pub(super) fn held(&self) -> impl Iterator<Item = (&str, &Grant)> {
         let adjusted = self.tenants.iter().filter(|(_, tenant)| tenant.adjusted);
         adjusted.filter_map(|(id, tenant)| Some((id.as_str(), self.grants.get(&tenant.key)?)))
+    }
+
+    pub(super) fn booked_on(&self, gpu: &GpuUuid) -> Mebibytes {
+        self.grants.values().filter(|grant| grant.gpus.contains(gpu)).map(|grant| grant.request).sum()
     }
 
     pub(super) fn tenant(&self, id: &str) -> Option<(&Tenant, &Grant)> {

@@ -2,7 +2,7 @@
 
 use std::mem;
 
-use aliquot_crds::{Mebibytes, Reason, condition::Verdict};
+use aliquot_crds::{Mebibytes, Reason, annotations::ROOM_FOR_A_CONTEXT, condition::Verdict};
 use aliquot_ledger::Notices;
 
 use super::{
@@ -10,9 +10,6 @@ use super::{
     grant::{Grant, GrantKey},
     node::{Node, Tenant},
 };
-
-/// Under this, a refusal is most likely of the context itself.
-const ROOM_FOR_A_CONTEXT: Mebibytes = Mebibytes(640);
 
 /// Tells pods of new refusals. Returns the ids of the containers that have a new claim.
 pub(super) fn read_all(node: &mut Node) -> Vec<String> {
@@ -45,7 +42,7 @@ pub(super) fn report_refusals(node: &mut Node, key: &GrantKey) {
 fn tell_of_refusals(tenant: &mut Tenant, grant: &Grant, notices: Notices, events: &mut Events) {
     if mem::replace(&mut tenant.refusals_seen, notices.refusals) != notices.refusals {
         // Frameworks run into a limit again and again, so one Event stands for all refusals under it.
-        events.on_pod(&grant.key, grant.limit.0, refusal(grant, notices));
+        events.on_pod(&grant.key, grant.limit.0, &refusal(grant, notices));
     }
 }
 

@@ -18,6 +18,7 @@ use super::{
     nvml::{self, GpuSample},
     sanctions::{answer_claim, punish},
     under_mps::Clients,
+    usage,
     watchdog::Watchdog,
 };
 
@@ -90,6 +91,7 @@ impl Patrol<'_> {
             agent.node.update(|node| node.amend(key, |grant| grant.tolerated = None));
         }
         self.note_unaccounted(&sample);
+        usage::note_peaks(&mut agent.node.lock(), &sample);
         join_all(findings.offences.into_iter().map(|offence| punish(agent, offence))).await;
         self.limits.catch_up(agent).await;
         self.slices.catch_up(agent, &sample).await;

@@ -12,6 +12,7 @@ use super::{
     compute::{self, Seat},
     driver_limits,
     grant::{Grant, GrantKey},
+    metrics,
     node::{Node, Tenant, log_failure},
     notices, under_mps,
 };
@@ -70,22 +71,28 @@ impl Plugin for &Agent {
     }
 
     fn create_container(&mut self, pod: &Pod, container: &Container) -> Result<Option<Adjustment>, String> {
-        let _span = tracing::info_span!(
-            "create",
-            namespace = pod.namespace,
-            pod = pod.name,
-            container = container.name
-        )
-        .entered();
-        let fraction = self.fraction(&self.node.lock(), pod, container);
-        let admit = |fraction| self.node.update(|node| self.admit(node, pod, container, &fraction));
-        fraction.and_then(|fraction| fraction.map(admit).transpose()).map_err(|error| {
-            tracing::warn!("refused: {error:#}");
+        let started = Instant::now();
+        let adjustment = self.adjust(pod, container);
+        metrics::CREATION_SECONDS.observe(started.elapsed().as_secs_f64());
+        adjustment.map_err(|error| {
+            tracing::warn!(
+                namespace = pod.namespace,
+                pod = pod.name,
+                container = container.name,
+                "refused: {error:#}"
+            );
             format!("aliquot: {error:#}")
         })
     }
 
     fn observe(&mut self, event: Event, pod: &Pod, container: Option<&Container>) {
+        // Most of a node's pods are none of ours, and wake no task.
+        let is_known = self.node.lock().grants.keys().any(|key| key.pod_uid == pod.uid);
+        if !is_known
+            && !Annotations::new(&self.options.annotation_prefix, &pod.annotations).asks_for_fraction()
+        {
+            return;
+        }
         self.node.update(|node| match (event, container) {
             (Event::PodStopped | Event::PodRemoved, _) => {
                 node.tenants.retain(|_, tenant| tenant.sandbox_id != pod.id);
@@ -104,6 +111,22 @@ impl Plugin for &Agent {
 }
 
 impl Agent {
+    fn adjust(&self, pod: &Pod, container: &Container) -> anyhow::Result<Option<Adjustment>> {
+        let fraction = self.fraction(&self.node.lock(), pod, container)?;
+        let admit = |fraction| self.node.update(|node| self.admit(node, pod, container, &fraction));
+        let mut adjustment = fraction.map(admit).transpose()?;
+        if adjustment::has_gate(container) {
+            // Otherwise a gated container with no fraction is a copy of one, or has been let off by failOpen.
+            let annotations = Annotations::new(&self.options.annotation_prefix, &pod.annotations);
+            ensure!(
+                adjustment.is_some() || !annotations.awaits_kai(),
+                "only KAI Scheduler turns gpu-fraction and gpu-memory into a limit; set schedulerName: kai-scheduler"
+            );
+            adjustment::open_gate(adjustment.get_or_insert_default(), &self.node.lock().store.open_gate());
+        }
+        Ok(adjustment)
+    }
+
     fn fraction(&self, node: &Node, pod: &Pod, container: &Container) -> anyhow::Result<Option<Fraction>> {
         let annotations = Annotations::new(&self.options.annotation_prefix, &pod.annotations);
         let error = match annotations.fraction(&container.name) {
@@ -115,7 +138,12 @@ impl Agent {
             return Ok(Some(corrected.clone()));
         }
         ensure!(self.options.fail_open, error);
-        tracing::warn!("ignored, because failOpen is set: {error}");
+        tracing::warn!(
+            namespace = pod.namespace,
+            pod = pod.name,
+            container = container.name,
+            "ignored, because failOpen is set: {error}"
+        );
         Ok(annotations.salvage_fraction(&container.name).0)
     }
 
@@ -147,11 +175,15 @@ impl Agent {
             .then(|| under_mps::admit(node, &self.options.mps_folder, &grant));
         let granted = Fraction { request: grant.request, limit: grant.limit, ..fraction.clone() };
         let files = node.store.files(&grant.key)?;
-        let adjustment =
+        let mut adjustment =
             adjustment::plan(container, &granted, enforcement, &files, mps.transpose()?.as_ref())?;
+        for gpu in grant.gpus.iter().filter(|_| self.options.cdi_devices) {
+            adjustment.add_cdi_device(gpu.cdi_name());
+        }
         node.store.prepare(&grant, enforcement.guard)?;
         let Fraction { request, limit, mode, .. } = granted;
-        tracing::info!(%request, %limit, %mode, backend = ?enforcement.backend(), "granted");
+        let GrantKey { namespace, pod, container: name, .. } = &grant.key;
+        tracing::info!(namespace, pod, container = name, %request, %limit, %mode, backend = ?enforcement.backend(), "granted");
         node.tenants.insert(container.id.clone(), tenant);
         node.grants.insert(grant.key.clone(), grant);
         Ok(adjustment)

@@ -46,7 +46,10 @@ pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
                 forget(node, |uid| !listed.contains_key(uid));
                 node.pods = mem::take(&mut listed);
             }),
-            Ok(Event::Apply(pod)) => agent.node.update(|node| node.pods.extend([entry(&pod)])),
+            Ok(Event::Apply(pod)) => agent.node.update_if(|node| {
+                let (uid, view) = entry(&pod);
+                node.pods.insert(uid, view.clone()) != Some(view)
+            }),
             Ok(Event::Delete(pod)) => {
                 agent.node.update(|node| forget(node, |uid| pod.uid().as_ref() == Some(uid)));
             }

@@ -58,7 +58,7 @@ fn apply(node: &mut Node, new: Grant) {
             "container {} now has a request of {} and a limit of {}",
             key.container, sizes.0, sizes.1
         );
-        node.events.on_pod(&key, std::time::SystemTime::now(), Reason::GpuMemoryResized.because(message));
+        node.events.on_pod(&key, std::time::SystemTime::now(), &Reason::GpuMemoryResized.because(message));
     }
     node.amend(&key, |grant| *grant = new);
 }

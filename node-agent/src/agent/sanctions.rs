@@ -10,7 +10,7 @@ use super::{
     Agent,
     eviction::{self, Victim},
     grant::Grant,
-    node::{Node, log_failure},
+    node::{History, Node, log_failure},
     nvml::{self, GpuSample},
     under_mps,
     watchdog::Offence,
@@ -30,6 +30,7 @@ pub(super) async fn punish(agent: &Agent, Offence { container_id, grant, gpu, us
         agent.node.lock().record.settings.is_some_and(|settings| settings.watchdog == Response::Enforce);
     let (outcome, ended) = if enforce {
         let ended = end_processes(agent, &container_id, &grant, &pids).await;
+        count(agent, &container_id, |history| &mut history.watchdog_stops);
         (
             format!(
                 "{} of its GPU processes were ended. Its memory is not going through the guard, as with a \
@@ -42,7 +43,7 @@ pub(super) async fn punish(agent: &Agent, Offence { container_id, grant, gpu, us
         ("the watchdog only reports on this node".into(), vec![])
     };
     let verdict = Reason::GpuMemoryOverLimit.because(format_args!("{found}; {outcome}"));
-    agent.node.lock().events.on_pod(&grant.key, (&container_id, enforce.then_some(&pids)), verdict);
+    agent.node.lock().events.on_pod(&grant.key, (&container_id, enforce.then_some(&pids)), &verdict);
     wait_for_exits(ended).await;
 }
 
@@ -54,6 +55,7 @@ pub(super) async fn answer_claim(agent: &Agent, id: &str) -> anyhow::Result<()> 
     let mut ended = vec![];
     for victim in &victims {
         ended.extend(end_processes(agent, &victim.container_id, &victim.grant, &victim.pids).await);
+        count(agent, &victim.container_id, |history| &mut history.evictions);
     }
     announce_eviction(&mut agent.node.lock(), &claimant, claim, &victims, Response::Enforce);
     // A sample taken while the victims are still exiting would ask for more of them.
@@ -109,14 +111,14 @@ fn announce_eviction(
              {for_victim}. Raise gpu-memory.request to be sure of that memory",
             grant.key.container, grant.request
         );
-        node.events.on_pod(&grant.key, (pids, for_victim), Reason::GpuMemoryEvicted.because(message));
+        node.events.on_pod(&grant.key, (pids, for_victim), &Reason::GpuMemoryEvicted.because(message));
     }
     let message = format!(
         "container {} asked for {claim} within its request of {}, which bursting neighbours held; {for_claimant}",
         claimant.key.container, claimant.request
     );
     let occasion: Vec<_> = victims.iter().map(|victim| &victim.pids).collect();
-    node.events.on_pod(&claimant.key, (occasion, for_claimant), Reason::GpuMemoryReclaimed.because(message));
+    node.events.on_pod(&claimant.key, (occasion, for_claimant), &Reason::GpuMemoryReclaimed.because(message));
 }
 
 /// Ends processes rather than their container, so that a notebook server outlives its kernel.
@@ -134,6 +136,12 @@ async fn end_processes(agent: &Agent, container_id: &str, grant: &Grant, pids: &
             .is_ok()
     });
     processes
+}
+
+fn count(agent: &Agent, container_id: &str, counter: fn(&mut History) -> &mut u64) {
+    if let Some(tenant) = agent.node.lock().tenants.get_mut(container_id) {
+        *counter(&mut tenant.history) += 1;
+    }
 }
 
 async fn wait_for_exits(processes: Vec<Process>) {

@@ -4,7 +4,7 @@
 use std::{pin::pin, time::Duration};
 
 use aliquot_crds::{
-    ComputeMode, GpuNode, Mebibytes, Reason,
+    ComputeMode, GpuNode, Reason,
     condition::{MEMORY_ACCOUNTED, MPS_READY, READY, REQUESTS_FIT, Verdict},
     gpu_node::{self, Gpu, GpuNodeStatus},
 };
@@ -26,7 +26,6 @@ use super::{
     under_mps,
 };
 
-const MPS_SERVER: Mebibytes = Mebibytes(66);
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -96,8 +95,7 @@ fn take_settings(node: &mut Node, gpu_node: &GpuNode) {
 /// A warning that the status gains is sent as an Event too.
 fn describe(node: &mut Node, previous: Option<&GpuNodeStatus>, now: Timestamp) -> GpuNodeStatus {
     let inventory = node.driver.as_ref().ok();
-    let with_bookings =
-        |gpu: &Gpu| Gpu { booked: grants_on(node, gpu).map(|grant| grant.request).sum(), ..gpu.clone() };
+    let with_bookings = |gpu: &Gpu| Gpu { booked: node.booked_on(&gpu.uuid), ..gpu.clone() };
     let gpus: Vec<_> = inventory.iter().flat_map(|inventory| &inventory.gpus).map(with_bookings).collect();
     let driver_version = inventory.map(|inventory| inventory.driver_version.clone());
 
@@ -107,7 +105,7 @@ fn describe(node: &mut Node, previous: Option<&GpuNodeStatus>, now: Timestamp) -
         (MEMORY_ACCOUNTED, node.unaccounted_memory.clone().unwrap_or_else(accounted)),
     ];
     for (_, warning) in warnings.iter().filter(|(_, verdict)| !verdict.reason.is_good()) {
-        node.events.on_gpu_node(&node.record.installation, warning.clone());
+        node.events.on_gpu_node(&node.record.installation, warning);
     }
     let previous = previous.map_or(&[][..], |status| &status.conditions);
     let conditions = [(READY, node.readiness())]
@@ -125,15 +123,11 @@ fn describe(node: &mut Node, previous: Option<&GpuNodeStatus>, now: Timestamp) -
     }
 }
 
-fn grants_on<'a>(node: &'a Node, gpu: &'a Gpu) -> impl Iterator<Item = &'a Grant> {
-    node.grants.values().filter(|grant| grant.gpus.contains(&gpu.uuid))
-}
-
 /// KAI books against a card's whole size, and holds nothing back for the driver or for MPS.
 fn requests_fit(node: &Node, gpus: &[Gpu]) -> Verdict {
     let overbooked = gpus.iter().find_map(|gpu| {
-        let under_mps = grants_on(node, gpu).any(|grant| grant.mode == ComputeMode::SmSharing);
-        let room = gpu.allocatable.saturating_sub(if under_mps { MPS_SERVER } else { Mebibytes(0) });
+        let under_mps = node.grants.values().any(|grant| grant.mode == ComputeMode::SmSharing);
+        let room = gpu.room(under_mps);
         (gpu.booked > room).then(|| {
             Reason::Overbooked.because(format_args!(
                 "requests on {} add up to {}, but it can give only {room}, so not all can be met at once; \

@@ -9,7 +9,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use aliquot_crds::{ComputeMode, GpuUuid, Share};
+use aliquot_crds::{ComputeMode, GpuUuid, Share, gate};
 use aliquot_ledger::{
     CONTAINER_FOLDER, Context as CudaContext, Errno, GUARD_FILE, LEDGER_FILE, LEDGER_SIZE, LIMITS_FILE,
     LIMITS_SIZE, Limits, Notices, PARTITION_FILE,
@@ -28,6 +28,7 @@ use crate::files::{self, ignore_missing};
 pub(super) const SHARED_FOLDER: &str = "shared";
 const GRANT_FILE: &str = "grant.json";
 const RECORD_FILE: &str = "node.json";
+const OPEN_GATE: &str = "open-gate";
 const FORMAT: u32 = 1;
 
 #[derive(Serialize, Deserialize)]
@@ -59,6 +60,7 @@ impl Store {
             files::install(source, &root.join(name))
                 .with_context(|| format!("cannot copy {} to the node", source.display()))?;
         }
+        files::make_folder(&root.join(OPEN_GATE).join(gate::INNER_NAME))?;
         let hook_command = install_hook(&root.join("hook")).context("cannot copy the hook to the node")?;
         Ok(Self { root: root.into(), hook_command })
     }
@@ -142,6 +144,11 @@ impl Store {
             hook_command,
             agent_socket,
         })
+    }
+
+    /// The folder that opens a gate, if it is mounted in place of the outer volume.
+    pub(super) fn open_gate(&self) -> PathBuf {
+        self.root.join(OPEN_GATE)
     }
 
     pub(super) fn agent_socket(&self) -> PathBuf {

@@ -11,7 +11,7 @@ use aliquot_crds::config::GoDuration;
 pub(crate) use control::Control;
 pub(crate) use folder::{Folder, State, Status};
 
-use crate::{backoff::Backoff, readiness};
+use crate::{backoff::Backoff, http};
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -43,8 +43,9 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
         Status { state: State::Idle | State::Serving, .. } => Ok(()),
         Status { state, fault, .. } => Err(format!("{state:?}: {fault}")),
     };
+    let address = format!(":{}", options.readiness_port);
     tokio::select! {
-        result = readiness::serve(options.readiness_port, check) => result,
+        result = http::serve(&address, http::probes(check)) => result,
         result = supervisor::run(&options) => result,
     }
 }

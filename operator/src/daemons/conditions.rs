@@ -1,36 +1,53 @@
 //! The config object's status, from the state of its DaemonSets.
 
+use std::collections::BTreeSet;
+
 use aliquot_crds::{
     GpuFractioningConfig, Reason,
-    condition::{READY, Verdict},
+    condition::{DRIVER_UPGRADE, READY, Verdict, first_few},
     config::{AGENT_READY, ConfigStatus, MPS_READY},
 };
 use k8s_openapi::{api::apps::v1::DaemonSet, apimachinery::pkg::apis::meta::v1::Condition, jiff::Timestamp};
 use kube::ResourceExt;
 
+use super::gpu_operator::GpuOperator;
+
 type Applied<'a> = Result<&'a DaemonSet, &'a kube::Error>;
 
-pub(super) fn status(
-    config: &GpuFractioningConfig,
-    agent: Applied,
-    mps: Option<Applied>,
-    now: Timestamp,
-) -> ConfigStatus {
-    let (agent, mps) =
-        (judge(agent), mps.map_or_else(|| Reason::NoTargetNodes.because("MPS is turned off"), judge));
+pub(super) struct Observed<'a> {
+    pub(super) agent: Applied<'a>,
+    /// `None` if it is turned off.
+    pub(super) mps: Option<Applied<'a>>,
+    pub(super) gpu_operator: GpuOperator,
+    pub(super) upgrading_nodes: BTreeSet<String>,
+}
+
+pub(super) fn status(config: &GpuFractioningConfig, observed: &Observed<'_>, now: Timestamp) -> ConfigStatus {
+    let agent = judge(observed.agent);
+    let mps = observed.mps.map_or_else(|| Reason::NoTargetNodes.because("MPS is turned off"), judge);
     let overall = match [&agent, &mps].into_iter().find(|verdict| !verdict.reason.is_good()) {
+        Some(failing) if observed.gpu_operator.is_not_ready => Reason::GPUOperatorNotReady
+            .because(format_args!("the GPU Operator's ClusterPolicy is not ready, and {}", failing.message)),
         Some(failing) => Reason::ComponentNotReady.because(&failing.message),
         None => Reason::AllComponentsReady.because(&agent.message),
     };
+    let upgrade = if observed.upgrading_nodes.is_empty() {
+        Reason::NoDriverUpgrade.because("no node's driver is being upgraded")
+    } else {
+        let nodes = first_few(observed.upgrading_nodes.iter());
+        Reason::DriverUpgrading.because(format_args!("a driver upgrade is queued or under way on {nodes}"))
+    };
     let previous = config.status.as_ref().map_or(&[][..], |status| &status.conditions);
     let observed_generation = config.metadata.generation;
-    let conditions = [(READY, overall), (AGENT_READY, agent), (MPS_READY, mps)].map(|(type_, verdict)| {
-        Condition { observed_generation, ..verdict.into_condition(type_, previous, now) }
-    });
+    let conditions = [(READY, overall), (AGENT_READY, agent), (MPS_READY, mps), (DRIVER_UPGRADE, upgrade)]
+        .map(|(type_, verdict)| Condition {
+            observed_generation,
+            ..verdict.into_condition(type_, previous, now)
+        });
     ConfigStatus { observed_generation, conditions: conditions.into() }
 }
 
-fn judge(applied: Applied) -> Verdict {
+fn judge(applied: Applied<'_>) -> Verdict {
     let daemon_set = match applied {
         Ok(daemon_set) => daemon_set,
         Err(kube::Error::Api(refusal)) => return Reason::ReconcileError.because(&refusal.message),
@@ -102,14 +119,16 @@ mod tests {
     #[test]
     fn ready_repeats_the_message_of_the_failing_daemon() {
         let config = GpuFractioningConfig::new("default", ConfigSpec::default());
-        let status = status(
-            &config,
-            Ok(&daemon_set(2, [3; 3])),
-            Some(Ok(&daemon_set(2, [3, 3, 1]))),
-            Timestamp::now(),
-        );
+        let (agent, mps) = (daemon_set(2, [3; 3]), daemon_set(2, [3, 3, 1]));
+        let observed = Observed {
+            agent: Ok(&agent),
+            mps: Some(Ok(&mps)),
+            gpu_operator: GpuOperator::default(),
+            upgrading_nodes: [].into(),
+        };
+        let status = status(&config, &observed, Timestamp::now());
         let reasons: Vec<_> = status.conditions.iter().map(|condition| condition.reason.as_str()).collect();
-        assert_eq!(reasons, ["ComponentNotReady", "AllPodsReady", "PartiallyAvailable"]);
+        assert_eq!(reasons, ["ComponentNotReady", "AllPodsReady", "PartiallyAvailable", "NoDriverUpgrade"]);
         assert!(status.conditions[0].message.contains("1 of 3"));
     }
 }

@@ -1,17 +1,16 @@
 //! The DaemonSets that a config asks for.
 
-use aliquot_crds::{GpuFractioningConfig, config::ConfigSpec};
+use aliquot_crds::{GpuFractioningConfig, driver_upgrade};
 use kube::Resource;
 use serde_json::{Value, json};
 
-/// Grants, and the guard that containers map. It is not under /run, which is often mounted `noexec`.
-const STATE_FOLDER: &str = "/var/lib/aliquot";
-const MPS_FOLDER: &str = "/run/aliquot-mps";
-const CGROUP_MOUNT: &str = "/run/node-cgroups";
-const MPS_READINESS_PORT: u16 = 8094;
+use super::{
+    gpu_operator::GpuOperator,
+    roles::{self, Role},
+};
 
 /// What the chart knows and the config object does not.
-#[derive(clap::Args)]
+#[derive(Clone, clap::Args)]
 pub(crate) struct Installation {
     /// The namespace of the daemons.
     #[arg(long)]
@@ -45,8 +44,23 @@ impl Daemon {
         format!("app.kubernetes.io/name={}", self.name())
     }
 
-    pub(super) fn manifest(self, config: &GpuFractioningConfig, installation: &Installation) -> Value {
-        let (Role { container, mut pod, update_strategy }, spec) = (self.role(&config.spec), &config.spec);
+    pub(super) fn manifest(
+        self,
+        config: &GpuFractioningConfig,
+        installation: &Installation,
+        gpu_operator: GpuOperator,
+    ) -> Value {
+        let spec = &config.spec;
+        let Role { container, mut pod, update_strategy } = match self {
+            Self::Agent => roles::agent(spec, gpu_operator),
+            Self::Mps => roles::mps(spec),
+        };
+        let mut template_metadata = json!({});
+        if gpu_operator.uses_nri {
+            let key =
+                format!("nvidia.cdi.k8s.io/container.{}", container["name"].as_str().unwrap_or_default());
+            template_metadata["annotations"][key] = "management.nvidia.com/gpu=all".into();
+        }
         let pull_secrets: Vec<_> =
             installation.image_pull_secrets.iter().map(|name| json!({ "name": name })).collect();
         let mut shared_container = json!({
@@ -70,7 +84,8 @@ impl Daemon {
                 "priorityClassName": "system-node-critical",
                 "nodeSelector": spec.node_selector,
                 "tolerations": spec.tolerations,
-                "runtimeClassName": spec.runtime_class(),
+                "runtimeClassName": spec.runtime_class().filter(|_| !gpu_operator.uses_nri),
+                "affinity": away_from_driver_upgrades(),
                 "imagePullSecrets": pull_secrets,
                 // NVML and MPS name processes by their PIDs on the node.
                 "hostPID": true,
@@ -78,125 +93,28 @@ impl Daemon {
         );
         let selector = json!({ "app.kubernetes.io/name": self.name() });
         let labels = json!({ "app.kubernetes.io/name": self.name(), "app.kubernetes.io/part-of": "aliquot" });
+        template_metadata["labels"] = labels.clone();
         json!({
             "metadata": { "labels": labels, "ownerReferences": [config.controller_owner_ref(&())] },
             "spec": {
                 "selector": { "matchLabels": selector },
                 "updateStrategy": update_strategy,
-                "template": { "metadata": { "labels": labels }, "spec": pod },
+                "template": { "metadata": template_metadata, "spec": pod },
             },
         })
     }
-
-    fn role(self, spec: &ConfigSpec) -> Role {
-        match self {
-            Self::Agent => agent(spec),
-            Self::Mps => mps(spec),
-        }
-    }
 }
 
-/// The parts in which the two DaemonSets differ.
-struct Role {
-    container: Value,
-    pod: Value,
-    update_strategy: Value,
-}
-
-fn agent(spec: &ConfigSpec) -> Role {
-    let agent = &spec.fractioning_agent;
-    // The runtime makes a new socket each time it starts, so the folder is what must be mounted.
-    let (nri_folder, nri_socket) = agent.nri_socket_path.rsplit_once('/').unwrap_or_default();
-    let container = json!({
-        "name": "agent",
-        "args": [
-            "agent",
-            format!("--state-folder={STATE_FOLDER}"),
-            format!("--mps-folder={MPS_FOLDER}"),
-            format!("--cgroup-folder={CGROUP_MOUNT}"),
-            format!("--nri-socket=/run/nri/{nri_socket}"),
-            format!("--annotation-prefix={}", agent.prefix()),
-            format!("--fail-open={}", agent.fail_open),
-            format!("--retry-interval={}", agent.retry_interval.as_str()),
-            format!("--stable-threshold={}", agent.stable_threshold.as_str()),
-            format!("--max-retries={}", agent.max_retries),
-            format!("--readiness-port={}", agent.readiness_port),
-            format!("--log-level={}", agent.log_level),
-        ],
-        "readinessProbe": readiness_probe(agent.readiness_port),
-        "resources": { "requests": { "cpu": "10m", "memory": "64Mi" } },
-        // To end tenants' GPU processes, for the driver to accept a memory limit, and to resize a running time slice.
-        "securityContext": root_with(&["KILL", "SYS_ADMIN", "SYS_PTRACE"]),
-        "volumeMounts": [
-            { "name": "state", "mountPath": STATE_FOLDER },
-            { "name": "mps", "mountPath": MPS_FOLDER },
-            { "name": "cgroups", "mountPath": CGROUP_MOUNT, "readOnly": true },
-            // The guard that the agent puts on trial looks here for its limit.
-            { "name": "trial", "mountPath": "/run/aliquot" },
-            { "name": "nri", "mountPath": "/run/nri", "readOnly": true },
-        ],
-    });
-    let volumes = [
-        host_folder("state", STATE_FOLDER),
-        host_folder("mps", MPS_FOLDER),
-        host_folder("nri", nri_folder),
-        host_folder("cgroups", "/sys/fs/cgroup"),
-        json!({ "name": "trial", "emptyDir": {} }),
+/// The daemons hold the driver open, so they leave a node once its driver has to unload. No label is required.
+fn away_from_driver_upgrades() -> Value {
+    use driver_upgrade::{CLIENT_LABEL, PAUSED, STATE_LABEL, harmless_states};
+    let states = [
+        json!({ "key": STATE_LABEL, "operator": "DoesNotExist" }),
+        json!({ "key": STATE_LABEL, "operator": "In", "values": harmless_states().collect::<Vec<_>>() }),
     ];
-    Role {
-        container,
-        pod: json!({ "volumes": volumes }),
-        update_strategy: json!({ "type": "RollingUpdate" }),
-    }
-}
-
-fn mps(spec: &ConfigSpec) -> Role {
-    let mps = &spec.mps_daemon;
-    let container = json!({
-        "name": "mps",
-        "args": [
-            "mps",
-            format!("--mps-folder={MPS_FOLDER}"),
-            format!("--retry-interval={}", mps.backoff.as_str()),
-            format!("--stable-threshold={}", mps.stable_threshold.as_str()),
-            format!("--max-retries={}", mps.max_retries),
-            format!("--graceful-stop-delay={}", mps.graceful_stop_delay.as_str()),
-            format!("--probe-interval={}", mps.probe_interval.as_str()),
-            format!("--probe-timeout={}", mps.probe_timeout.as_str()),
-            format!("--audit-log={}", mps.audit_log),
-            format!("--readiness-port={MPS_READINESS_PORT}"),
-            format!("--log-level={}", mps.log_level),
-        ],
-        "readinessProbe": readiness_probe(MPS_READINESS_PORT),
-        "resources": mps.resources,
-        "securityContext": root_with(&[]),
-        "volumeMounts": [{ "name": "mps", "mountPath": MPS_FOLDER }, { "name": "tmp", "mountPath": "/tmp" }],
-    });
-    let pod = json!({
-        "volumes": [host_folder("mps", MPS_FOLDER), { "name": "tmp", "emptyDir": {} }],
-        "automountServiceAccountToken": false,
-        "terminationGracePeriodSeconds": mps.graceful_stop_delay.duration().as_secs() + 15,
-    });
-    // Replacing this pod ends the CUDA context of every sm-sharing container on its node, so the node controller
-    // chooses the moment.
-    Role { container, pod, update_strategy: json!({ "type": "OnDelete" }) }
-}
-
-fn root_with(capabilities: &[&str]) -> Value {
-    json!({
-        "runAsUser": 0,
-        "readOnlyRootFilesystem": true,
-        "allowPrivilegeEscalation": false,
-        "capabilities": { "drop": ["ALL"], "add": capabilities },
-    })
-}
-
-fn readiness_probe(port: u16) -> Value {
-    json!({ "httpGet": { "path": "/readyz", "port": port }, "periodSeconds": 5, "timeoutSeconds": 3 })
-}
-
-fn host_folder(name: &str, path: &str) -> Value {
-    json!({ "name": name, "hostPath": { "path": path, "type": "DirectoryOrCreate" } })
+    let not_paused = json!({ "key": CLIENT_LABEL, "operator": "NotIn", "values": [PAUSED] });
+    let terms = states.map(|state| json!({ "matchExpressions": [state, not_paused] }));
+    json!({ "nodeAffinity": { "requiredDuringSchedulingIgnoredDuringExecution": { "nodeSelectorTerms": terms } } })
 }
 
 /// Adds the fields that have a value.
@@ -222,7 +140,8 @@ mod tests {
             image_pull_policy: "Never".into(),
             image_pull_secrets: vec![],
         };
-        let daemon_set: DaemonSet = serde_json::from_value(daemon.manifest(&config, &installation)).unwrap();
+        let daemon_set: DaemonSet =
+            serde_json::from_value(daemon.manifest(&config, &installation, GpuOperator::default())).unwrap();
         daemon_set.spec.unwrap().template.spec.unwrap()
     }
 

@@ -1,32 +1,64 @@
 //! Keeps the two DaemonSets as `GpuFractioningConfig/default` describes them, and reports on that object.
 
 mod conditions;
+mod gpu_operator;
 mod manifests;
+mod roles;
 
 use std::sync::Arc;
 
-use aliquot_crds::GpuFractioningConfig;
-use k8s_openapi::{api::apps::v1::DaemonSet, jiff::Timestamp};
+use aliquot_crds::{GpuFractioningConfig, driver_upgrade};
+use futures::StreamExt;
+use k8s_openapi::{
+    api::{apps::v1::DaemonSet, core::v1::Node},
+    jiff::Timestamp,
+};
 use kube::{
     Api, Client, ResourceExt,
-    runtime::{Controller, controller::Action, watcher},
+    api::PostParams,
+    core::PartialObjectMeta,
+    runtime::{Controller, controller::Action, reflector::Store, watcher},
 };
 pub(crate) use manifests::{Daemon, Installation};
+use serde_json::Value;
+use tokio::sync::watch;
 
-use crate::cluster;
+use self::{conditions::Observed, gpu_operator::GpuOperator};
+use crate::{
+    cluster::{self, filled},
+    metrics::{METRICS, measured},
+};
+
+/// `kubectl rollout restart` sets this in the pod template, under this field manager. It is not drift.
+const RESTARTED_AT: &str = "kubectl.kubernetes.io/restartedAt";
+const ROLLOUT_MANAGER: &str = "kubectl-rollout";
 
 struct Context {
     configs: Api<GpuFractioningConfig>,
     daemon_sets: Api<DaemonSet>,
     installation: Installation,
+    gpu_operator: watch::Receiver<GpuOperator>,
+    upgrading_nodes: Store<PartialObjectMeta<Node>>,
 }
 
 pub(crate) async fn run(client: Client, installation: Installation) {
+    // A guess about the GPU Operator could roll every daemon, so nothing starts before it is known.
+    let mut states = Box::pin(gpu_operator::states(client.clone()));
+    let (latest, gpu_operator) = watch::channel(states.next().await.unwrap_or_default());
+    let (label, done) = (driver_upgrade::STATE_LABEL, driver_upgrade::DONE);
+    let upgrading = watcher::Config::default().labels(&format!("{label},{label} notin ({done},)"));
+    let (upgrading_nodes, upgrade_changes) =
+        cluster::cache(cluster::events(Api::all(client.clone()), upgrading));
+
     let daemon_sets = Api::namespaced(client.clone(), &installation.namespace);
     let (store, configs) = cluster::cache(cluster::config_events(client.clone()));
-    let controller =
-        Controller::for_stream(configs, store).owns(daemon_sets.clone(), watcher::Config::default());
-    let context = Context { configs: Api::all(client), daemon_sets, installation };
+    let controller = Controller::for_stream(configs, store)
+        .owns(daemon_sets.clone(), watcher::Config::default())
+        .reconcile_all_on(states.map(move |state| _ = latest.send_replace(state)))
+        .reconcile_all_on(upgrade_changes.map(drop));
+    let context =
+        Context { configs: Api::all(client), daemon_sets, installation, gpu_operator, upgrading_nodes };
+    let reconcile = |config, context| measured("daemons", reconcile(config, context));
     cluster::drive(controller.run(reconcile, cluster::retry, Arc::new(context))).await;
 }
 
@@ -34,8 +66,9 @@ async fn reconcile(config: Arc<GpuFractioningConfig>, context: Arc<Context>) -> 
     if config.metadata.deletion_timestamp.is_some() {
         return Ok(Action::await_change());
     }
+    let gpu_operator = *context.gpu_operator.borrow();
     let apply = |daemon: Daemon| {
-        cluster::apply(&context.daemon_sets, daemon.name(), daemon.manifest(&config, &context.installation))
+        apply(&context.daemon_sets, daemon, daemon.manifest(&config, &context.installation, gpu_operator))
     };
     let agent = apply(Daemon::Agent).await;
     let mps = if config.spec.mps_daemon.enabled {
@@ -44,14 +77,46 @@ async fn reconcile(config: Arc<GpuFractioningConfig>, context: Arc<Context>) -> 
         cluster::delete(&context.daemon_sets, Daemon::Mps.name()).await.map(|()| None)
     };
 
-    let status = conditions::status(
-        &config,
-        agent.as_ref(),
-        mps.as_ref().map(Option::as_ref).transpose(),
-        Timestamp::now(),
-    );
+    let upgrading =
+        filled(&context.upgrading_nodes).await.state_filter(|node| config.spec.selects(node.labels()));
+    let observed = Observed {
+        agent: agent.as_ref(),
+        mps: mps.as_ref().map(Option::as_ref).transpose(),
+        gpu_operator,
+        upgrading_nodes: upgrading.iter().map(|node| node.name_any()).collect(),
+    };
+    count_pods("fractiond", observed.agent.ok());
+    count_pods("mpsd", observed.mps.and_then(Result::ok));
+    let status = conditions::status(&config, &observed, Timestamp::now());
     if config.status.as_ref() != Some(&status) {
         cluster::apply_status(&context.configs, &config.name_any(), status).await?;
     }
     agent.and(mps).map(|_| Action::await_change())
+}
+
+/// Applying takes back our own fields. What someone else has added goes only if the whole spec is replaced.
+async fn apply(api: &Api<DaemonSet>, daemon: Daemon, mut manifest: Value) -> kube::Result<DaemonSet> {
+    let mut applied = cluster::apply(api, daemon.name(), manifest.clone()).await?;
+    let others = applied
+        .managed_fields()
+        .iter()
+        .filter(|entry| ![Some(cluster::MANAGER), Some(ROLLOUT_MANAGER)].contains(&entry.manager.as_deref()));
+    if others.filter_map(|entry| entry.fields_v1.as_ref()).all(|fields| fields.0["f:spec"].is_null()) {
+        return Ok(applied);
+    }
+    tracing::info!(name = daemon.name(), "undoing a change to a DaemonSet");
+    if let Some(time) =
+        applied.spec.and_then(|spec| spec.template.metadata?.annotations?.remove(RESTARTED_AT))
+    {
+        manifest["spec"]["template"]["metadata"]["annotations"][RESTARTED_AT] = time.into();
+    }
+    applied.spec = serde_json::from_value(manifest["spec"].take()).map_err(kube::Error::SerdeError)?;
+    let parameters = PostParams { field_manager: Some(cluster::MANAGER.into()), ..PostParams::default() };
+    api.replace(daemon.name(), &parameters, &applied).await
+}
+
+fn count_pods(daemon: &'static str, daemon_set: Option<&DaemonSet>) {
+    let status = daemon_set.and_then(|daemon_set| daemon_set.status.clone()).unwrap_or_default();
+    METRICS.ready_daemons.get_or_create(&[("daemon", daemon)]).set(status.number_ready.into());
+    METRICS.desired_daemons.get_or_create(&[("daemon", daemon)]).set(status.desired_number_scheduled.into());
 }

@@ -5,7 +5,7 @@ use std::{collections::HashSet, mem};
 use aliquot_crds::Annotations;
 use kube::{ResourceExt, runtime::watcher::Event};
 
-use super::pod::PodOutline;
+use crate::pod::PodOutline;
 
 /// Passes the pods that ask for a fraction, or did: removing the annotations does not remove the limit.
 pub(super) struct FractionalPods {
@@ -28,7 +28,10 @@ impl FractionalPods {
             Event::InitApply(pod) | Event::Apply(pod) => {
                 let uid = pod.uid().unwrap_or_default();
                 let known = self.uids.contains(&uid) || self.earlier.contains(&uid);
-                if !known && !Annotations::new(&self.prefix, pod.annotations()).asks_for_fraction() {
+                if !known
+                    && !pod.has_gate()
+                    && !Annotations::new(&self.prefix, pod.annotations()).asks_for_fraction()
+                {
                     return false;
                 }
                 self.uids.insert(uid);

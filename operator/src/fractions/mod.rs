@@ -2,7 +2,6 @@
 
 mod filter;
 mod plan;
-mod pod;
 
 use std::{pin::pin, sync::Arc};
 
@@ -20,8 +19,12 @@ use kube::{
 };
 use serde_json::json;
 
-use self::{filter::FractionalPods, pod::PodOutline};
-use crate::cluster::{self, filled};
+use self::filter::FractionalPods;
+use crate::{
+    cluster::{self, filled},
+    metrics::measured,
+    pod::PodOutline,
+};
 
 const CONCURRENT_WRITES: u16 = 16;
 
@@ -54,7 +57,11 @@ async fn run_with_prefix(client: Client, prefix: String) {
     let everything = watcher::Config::default;
     let mut filter = FractionalPods::new(&prefix);
     let pod_events = cluster::events(Api::all(client.clone()), everything())
-        .try_filter(move |event| future::ready(filter.passes(event)));
+        .try_filter(move |event| future::ready(filter.passes(event)))
+        .modify({
+            let prefix = prefix.clone();
+            move |pod| pod.trim(&prefix)
+        });
     let (pods, pod_changes) = cluster::cache(pod_events);
     let (fractions, fraction_changes) =
         cluster::cache(cluster::events(Api::<GpuFraction>::all(client.clone()), everything()));
@@ -71,6 +78,7 @@ async fn run_with_prefix(client: Client, prefix: String) {
             grants.map(|grant| ObjectRef::new(&grant.pod).within(&grant.namespace))
         });
     let context = Context { client, prefix, fractions, gpu_nodes };
+    let reconcile = |pod, context| measured("fractions", reconcile(pod, context));
     cluster::drive(controller.run(reconcile, cluster::retry, Arc::new(context))).await;
 }
 
@@ -96,6 +104,12 @@ async fn reconcile(pod: Arc<PodOutline>, context: Arc<Context>) -> kube::Result<
             .await?;
     }
     if current_status != Some(&status) {
+        tracing::debug!(
+            namespace,
+            pod = name,
+            reason = status.conditions.first().map(|ready| &ready.reason),
+            "fraction changed"
+        );
         cluster::apply_status(&api, &name, status).await?;
     }
     Ok(Action::await_change())

@@ -3,13 +3,14 @@
 use aliquot_crds::{
     Annotations, GpuNode, Reason,
     condition::{GRANTED, READY, Verdict},
+    gate,
     gpu_fraction::{ContainerFraction, GpuFractionSpec, GpuFractionStatus},
     gpu_node::Grant,
 };
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
 
-use super::pod::PodOutline;
+use crate::pod::PodOutline;
 
 pub(super) fn describe(
     pod: &PodOutline,
@@ -63,7 +64,10 @@ fn judge_grants(asked: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
 }
 
 fn judge_pod(pod: &PodOutline, asked: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
-    if matches!(pod.status.phase.as_str(), "Succeeded" | "Failed") {
+    if let Some(failure) = asked.iter().find_map(|asked| failure_to_start(pod, &asked.name)) {
+        return failure;
+    }
+    if pod.has_ended() {
         return Reason::Finished.because("the pod has ended");
     }
     let Some(node) = &pod.spec.node_name else {
@@ -82,8 +86,24 @@ fn judge_pod(pod: &PodOutline, asked: &[ContainerFraction], grants: &[&Grant]) -
     })
 }
 
+/// The runtime reports a closed gate, or a hook that failed, as the end of a container that never ran.
+fn failure_to_start(pod: &PodOutline, name: &str) -> Option<Verdict> {
+    let status = pod.status_of(name)?;
+    let is_backing_off =
+        status.state.waiting.as_ref().is_some_and(|waiting| waiting.reason != "CreateContainerError");
+    let end = if is_backing_off { &status.last_state } else { &status.state }.terminated.as_ref()?;
+    (end.reason == "StartError").then(|| {
+        if end.message.contains(gate::INNER_NAME) {
+            let next = if pod.has_ended() { "create the pod again" } else { "it starts when the agent is back" };
+            Reason::GateClosed.because(format_args!("container {name} was kept from starting without its limit, because the node's agent did not answer; {next}"))
+        } else {
+            Reason::CreationRefused.because(&end.message)
+        }
+    })
+}
+
 fn judge_container(pod: &PodOutline, node: &str, name: &str, grant: Option<&Grant>) -> Verdict {
-    let state = pod.state_of(name).cloned().unwrap_or_default();
+    let state = pod.status_of(name).map(|status| status.state.clone()).unwrap_or_default();
     let waiting = state.waiting.unwrap_or_default();
     match grant {
         Some(Grant { unenforced: Some(why), .. }) => Reason::NotEnforced.because(why),
@@ -93,11 +113,11 @@ fn judge_container(pod: &PodOutline, node: &str, name: &str, grant: Option<&Gran
         None if state.running.is_some() => Reason::NotEnforced.because(format_args!(
             "container {name} runs, but the agent on {node} reports no grant for it; see `kubectl get gpunode {node}`"
         )),
-        _ if waiting.reason.as_deref() == Some("CreateContainerError") => {
-            Reason::CreationRefused.because(waiting.message.unwrap_or_default())
+        _ if waiting.reason == "CreateContainerError" => {
+            Reason::CreationRefused.because(waiting.message)
         }
         _ => {
-            let detail = waiting.reason.map(|reason| format!(" ({reason})")).unwrap_or_default();
+            let detail = if waiting.reason.is_empty() { String::new() } else { format!(" ({})", waiting.reason) };
             Reason::WaitingForContainer.because(format_args!("container {name} is not running{detail}"))
         }
     }

@@ -8,10 +8,12 @@ use aliquot_crds::{
     condition::{self, MPS_READY},
     gpu_node::MpsSetting,
 };
-use k8s_openapi::api::{apps::v1::DaemonSet, core::v1::Pod};
+use k8s_openapi::api::apps::v1::DaemonSet;
 use kube::ResourceExt;
 
-pub(super) fn is_outdated(pod: &Pod, daemon_set: &DaemonSet) -> bool {
+use crate::pod::PodOutline;
+
+pub(super) fn is_outdated(pod: &PodOutline, daemon_set: &DaemonSet) -> bool {
     let generation = |text: Option<&String>| text?.parse::<u64>().ok();
     // The cache of the DaemonSet may be behind that of its pods.
     generation(pod.labels().get("pod-template-generation"))

@@ -39,7 +39,9 @@ pub(super) extern "C" fn cuLaunchKernel(kernel: usize) -> c_int {
             return Err(INVALID_CONTEXT);
         }
         COUNTED.store(sms_of(pieces), Relaxed);
-        Request::Launch { gpu, pieces }.send::<()>().or(Err(INVALID_VALUE))?;
+        Request::Launch { gpu, pieces, endless: KERNELS.get(kernel) == Some(&c"spin") }
+            .send::<()>()
+            .or(Err(INVALID_VALUE))?;
         cuda.tell_mps(KERNELS.get(kernel).and_then(|name| name.to_str().ok()).ok_or(INVALID_VALUE)?)
     })
 }

@@ -2,7 +2,8 @@
 //!
 //! The test cluster is given no cgroup controllers, so it drops all resource limits but the device rules. Under the
 //! name `nvidia-runtime` it also does the job of NVIDIA's toolkit: a container gets the driver's files, and the GPUs
-//! that `NVIDIA_VISIBLE_DEVICES` names, from the node's CDI spec.
+//! that `NVIDIA_VISIBLE_DEVICES` names, from the node's CDI spec. Under either name it does that of the toolkit's NRI
+//! plugin, which gives all GPUs to a container whose pod asks for the management device.
 
 use std::{fs, os::unix::process::CommandExt, path::Path, process::Command};
 
@@ -30,7 +31,10 @@ fn main() -> anyhow::Result<()> {
 fn edit(path: &Path, nvidia: bool) -> anyhow::Result<()> {
     let mut spec: Value = serde_json::from_slice(&fs::read(path)?)?;
     spec["linux"]["resources"] = json!({ "devices": spec["linux"]["resources"]["devices"] });
-    if nvidia {
+    let container = spec["annotations"]["io.kubernetes.cri.container-name"].as_str().unwrap_or_default();
+    let manages = spec["annotations"][format!("nvidia.cdi.k8s.io/container.{container}")]
+        == "management.nvidia.com/gpu=all";
+    if nvidia || manages {
         add_gpus(&mut spec, &serde_json::from_slice(&fs::read(CDI_SPEC).context(CDI_SPEC)?)?)?;
     }
     Ok(fs::write(path, spec.to_string())?)

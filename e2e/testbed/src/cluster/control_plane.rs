@@ -86,6 +86,7 @@ pub(super) fn finish(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
     for number in 1..=plan.nodes {
         let labels = json!({
             "nvidia.com/gpu.present": "true",
+            "nvidia.com/cuda.driver-version.major": plan.gpus.driver_branch(),
             "nvidia.com/gpu.memory": plan.gpus.mebibytes().to_string(),
         });
         let annotations = json!({ "e2e.aliquot.dev/gpus": plan.gpus.uuids(number).join(",") });
@@ -98,6 +99,11 @@ pub(super) fn finish(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
             Ok(())
         })?;
     }
+    let (metadata, spec) =
+        (json!({ "name": "kai-config" }), json!({ "global": { "gpuSharingMode": "NvFractions" } }));
+    let config =
+        json!({ "apiVersion": "kai.scheduler/v1", "kind": "Config", "metadata": metadata, "spec": spec });
+    until("KAI's config is stored", || cluster.apply(&config.to_string()))?;
     until("KAI's admission is in force", || {
         let overrides = json!({ "spec": { "schedulerName": "kai-scheduler" } });
         let trial = format!("run trial --image=none --dry-run=server --output=json --overrides={overrides}");

@@ -104,6 +104,7 @@ impl Cluster {
                 status["status"]["observedGeneration"] == status["metadata"]["generation"],
                 "the status is old"
             );
+            self.check_admission(&status["spec"])?;
             ensure!(
                 conditions[0]["status"] == "True" && conditions[1]["reason"] == "AllPodsReady",
                 "{conditions:?}"
@@ -111,6 +112,23 @@ impl Cluster {
             self.kubectl("wait nodes --all --timeout=0 --for=condition=gpu-fractioning.nvidia.com/Ready")
         });
         ready.map(drop).map_err(|error| anyhow::anyhow!("{error:#}\n\n{}", self.diagnosis()))
+    }
+
+    /// Fails until every operator replica is up to date, and admission does what the config says.
+    fn check_admission(&self, config: &Value) -> anyhow::Result<()> {
+        let operator = self.get("deployment/aliquot-operator --namespace=aliquot")?;
+        let counts = ["replicas", "updatedReplicas", "readyReplicas"].map(|count| &operator["status"][count]);
+        ensure!(counts == [&operator["spec"]["replicas"]; 3], "the operator is rolling out");
+        let prefix = config["fractioningAgent"]["annotationPrefix"].as_str().unwrap_or_default();
+        let trial = format!(
+            "run trial --image=none --dry-run=server --output=json --annotations={prefix}trial.gpu-memory.limit=1Gi"
+        );
+        let (gated, admission) = (self.kubectl(&trial)?.contains("aliquot-gate"), &config["admission"]);
+        ensure!(
+            gated == (admission["enabled"] == true && admission["gate"] == true),
+            "admission is not as configured"
+        );
+        Ok(())
     }
 
     /// What Aliquot's own pods and objects say, for a failure's message.
@@ -198,6 +216,17 @@ impl Cluster {
             .read()
     }
 
+    /// What the first node's agent answers at a port and path.
+    pub fn ask_agent(&self, port_and_path: &str) -> anyhow::Result<String> {
+        let selection =
+            "--selector=app.kubernetes.io/name=aliquot-agent --field-selector=spec.nodeName=node1";
+        let pod = self.kubectl(&format!(
+            "get pods --namespace=aliquot {selection} --output=jsonpath={{.items[0].metadata.name}}"
+        ))?;
+        let (port, path) = port_and_path.split_once('/').unwrap_or_default();
+        self.kubectl(&format!("get --raw=/api/v1/namespaces/aliquot/pods/{pod}:{port}/proxy/{path}"))
+    }
+
     pub fn restart_containerd(&self, node: u32) -> anyhow::Result<()> {
         let daemon = format!("containerd{node}");
         self.signal(&daemon, "TERM")?;
@@ -243,7 +272,7 @@ impl Cluster {
     }
 
     /// Starts a program in the background, on a node or beside the control plane, with a log and a PID file.
-    fn daemon(&self, name: &str, node: Option<u32>, words: &[&str]) -> anyhow::Result<()> {
+    pub fn daemon(&self, name: &str, node: Option<u32>, words: &[&str]) -> anyhow::Result<()> {
         let setsid = node.map_or_else(|| self.command("setsid"), |node| self.node_command(node, "setsid"));
         Self::detach(setsid, name, words)
     }

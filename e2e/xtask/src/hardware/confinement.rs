@@ -2,9 +2,9 @@
 
 use anyhow::ensure;
 use serde_json::json;
-use testbed::{Run, figure, until};
+use testbed::{Run, Table, figure, until};
 
-use super::{Rig, table::Table};
+use super::Rig;
 
 const WORKLOADS: [&str; 11] = [
     "torch",

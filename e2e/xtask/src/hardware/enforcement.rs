@@ -3,9 +3,9 @@
 use std::time::Instant;
 
 use anyhow::ensure;
-use testbed::until;
+use testbed::{Table, until};
 
-use super::{Rig, table::Table};
+use super::Rig;
 
 fn milliseconds_since(start: Instant) -> u64 {
     start.elapsed().as_millis().try_into().unwrap_or(u64::MAX)

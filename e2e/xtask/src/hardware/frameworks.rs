@@ -1,8 +1,8 @@
 //! Unmodified frameworks under a cap: right results, their own out-of-memory error, and NVML within the limit.
 
-use testbed::figure;
+use testbed::{Table, figure};
 
-use super::{Rig, table::Table};
+use super::Rig;
 
 const LIMIT: u64 = 4096;
 const WORKLOADS: [&str; 9] = [

@@ -1,11 +1,10 @@
 //! What a busy neighbour does to a latency-bound tenant, under each way to share a GPU.
 
-use testbed::{PodPlan, figure};
+use testbed::{PodPlan, Table, figure};
 
 use super::{
     Rig,
     load::{self, together},
-    table::Table,
 };
 
 const TURNS: usize = 3;

@@ -5,24 +5,24 @@ mod enforcement;
 mod frameworks;
 mod isolation;
 mod load;
+mod metrics;
 mod nvml;
 mod overhead;
 mod paths;
 mod sharing;
-mod table;
 mod time_shares;
 
 use std::process::Command;
 
 use anyhow::{Context, ensure};
 use serde_json::json;
-use testbed::{Assets, Cluster, Gpus, HOST_IMAGE, Plan, PodPlan, Run};
+use testbed::{Assets, Cluster, Gpus, HOST_IMAGE, Plan, PodPlan, Run, Table};
 
-use self::{nvml::NvmlWatch, table::Table};
+use self::nvml::NvmlWatch;
 
 type Check = fn(&Rig, &mut Table) -> anyhow::Result<()>;
 
-const CHECKS: [(&str, Check); 15] = [
+const CHECKS: [(&str, Check); 17] = [
     ("time-slicing", sharing::time_slicing),
     ("sm-sharing", sharing::sm_sharing),
     ("paths", paths::run),
@@ -38,6 +38,8 @@ const CHECKS: [(&str, Check); 15] = [
     ("example", isolation::example),
     ("share-overhead", overhead::of_shares),
     ("mps", confinement::mps),
+    ("metrics", metrics::figures),
+    ("footprint", metrics::footprint),
 ];
 
 /// A cluster on the machine's GPU, with NVML watching from outside it.

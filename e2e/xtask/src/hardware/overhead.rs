@@ -1,9 +1,9 @@
 //! What the guard and compute shares cost: the same short runs without and with them, taking turns on one core.
 
 use anyhow::{Context, ensure};
-use testbed::{Session, figure};
+use testbed::{Session, Table, figure};
 
-use super::{Rig, table::Table};
+use super::Rig;
 
 /// A process's memory layout alone shifts its timings by a few percent, so each turn of the driver's measures is a
 /// new process. PyTorch starts too slowly for that, so its turns go round several.

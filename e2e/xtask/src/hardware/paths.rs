@@ -1,8 +1,8 @@
 //! Every way to take video memory, run into the cap by one process and by eight at once.
 
-use testbed::figure;
+use testbed::{Table, figure};
 
-use super::{Rig, table::Table};
+use super::Rig;
 
 const LIMIT: u64 = 8192;
 /// What the card shows for a context beyond NVML's figure for its process.

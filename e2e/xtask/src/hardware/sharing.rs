@@ -1,8 +1,8 @@
 //! The main job: two PyTorch pods on one card, each held to its own memory.
 
-use testbed::figure;
+use testbed::{Table, figure};
 
-use super::{Rig, table::Table};
+use super::Rig;
 
 /// PyTorch is refused its last 64 MiB step, so it ends within one step of the limit.
 const STEP: u64 = 64;

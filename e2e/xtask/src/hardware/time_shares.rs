@@ -1,12 +1,11 @@
 //! How busy time-sliced containers divide the GPU.
 
 use anyhow::ensure;
-use testbed::until;
+use testbed::{Table, until};
 
 use super::{
     Rig,
     load::{self, Tenant, together},
-    table::Table,
 };
 
 const SPLITS: [&[u16]; 3] = [&[10, 90], &[30, 70], &[20, 30, 50]];

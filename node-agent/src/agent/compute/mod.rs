@@ -84,7 +84,13 @@ fn settle(node: &mut Node) -> bool {
             log_failure(node.store.load_partition_library(&key));
         }
         if allotment != grant.compute {
-            tracing::info!(pod = key.pod, container = key.container, ?allotment, "compute changed");
+            tracing::info!(
+                namespace = key.namespace,
+                pod = key.pod,
+                container = key.container,
+                ?allotment,
+                "compute changed"
+            );
             node.amend(&key, |grant| grant.compute = allotment);
             changed = true;
         }
@@ -92,7 +98,7 @@ fn settle(node: &mut Node) -> bool {
         let problem = describe(node, tenant, grant).problem;
         if let Some(problem) = problem.filter(|problem| problem.reason == ComputeReason::ShareReduced) {
             let occasion = (&id, grant.compute.share);
-            node.events.on_pod(&key, occasion, problem.verdict());
+            node.events.on_pod(&key, occasion, &problem.verdict());
         }
     }
     changed

@@ -34,7 +34,12 @@ pub(in crate::agent) async fn keep_inventory(agent: &Agent) -> Infallible {
             ))
         });
         if agent.node.lock().driver != reading {
-            agent.node.update(|node| node.driver = reading);
+            agent.node.update(|node| {
+                if let Ok(inventory) = &reading {
+                    node.last_known_gpus.clone_from(&inventory.gpus);
+                }
+                node.driver = reading;
+            });
         }
         tokio::time::sleep(INTERVAL).await;
     }

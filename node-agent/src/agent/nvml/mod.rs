@@ -10,7 +10,7 @@ use anyhow::{Context, anyhow};
 pub(super) use inventory::{Inventory, keep_inventory};
 pub(super) use limits::{CgroupLimit, Sizes};
 use nvml_wrapper::{Nvml, error::NvmlError};
-pub(super) use sample::{GpuSample, sample};
+pub(super) use sample::{GpuSample, Utilization, sample, utilization};
 
 /// Long enough that a busy driver does not take the node out of service.
 const DEADLINE: Duration = Duration::from_secs(20);

@@ -1,6 +1,10 @@
 //! Who holds what on each GPU at one moment.
 
-use std::{cmp::Reverse, collections::BTreeMap};
+use std::{
+    cmp::Reverse,
+    collections::BTreeMap,
+    time::{Duration, SystemTime, UNIX_EPOCH},
+};
 
 use aliquot_crds::{GpuUuid, Mebibytes};
 use nvml_wrapper::{
@@ -10,11 +14,15 @@ use nvml_wrapper::{
 use crate::processes::containers_of;
 
 const LISTING_ATTEMPTS: usize = 3;
+const UTILIZATION_WINDOW: Duration = Duration::from_secs(5);
+
+/// In percent, by PID. An idle process is missing.
+pub(in crate::agent) type Utilization = BTreeMap<u32, u32>;
 
 pub(in crate::agent) struct GpuSample {
     pub(in crate::agent) uuid: GpuUuid,
     pub(in crate::agent) free: Mebibytes,
-    pub(super) used: Mebibytes,
+    pub(in crate::agent) used: Mebibytes,
     pub(in crate::agent) processes: Vec<ProcessSample>,
 }
 
@@ -83,6 +91,26 @@ pub(in crate::agent) fn sample(nvml: &Nvml) -> anyhow::Result<Vec<GpuSample>> {
             used: mebibytes(memory.used),
             processes: bytes_by_pid.into_iter().map(process).collect(),
         });
+    }
+    Ok(gpus)
+}
+
+/// A GPU is missing if its driver does not tell.
+pub(in crate::agent) fn utilization(nvml: &Nvml) -> anyhow::Result<BTreeMap<GpuUuid, Utilization>> {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH)?.saturating_sub(UTILIZATION_WINDOW);
+    let mut gpus = BTreeMap::new();
+    for index in 0..nvml.device_count()? {
+        let device = nvml.device_by_index(index)?;
+        let mut samples = match device.process_utilization_stats(u64::try_from(since.as_micros())?) {
+            Ok(samples) => samples,
+            Err(NvmlError::NotFound) => vec![],
+            Err(_) => continue,
+        };
+        samples.sort_by_key(|sample| sample.timestamp);
+        gpus.insert(
+            device.uuid()?.parse()?,
+            samples.iter().map(|sample| (sample.pid, sample.sm_util)).collect(),
+        );
     }
     Ok(gpus)
 }

@@ -147,7 +147,7 @@ impl Clients {
                 && let Some(problem) = compute::describe(node, tenant, grant).problem
             {
                 let key = grant.key.clone();
-                node.events.on_pod(&key, &id, problem.verdict());
+                node.events.on_pod(&key, &id, &problem.verdict());
             }
         }
         changed
@@ -175,7 +175,7 @@ async fn restart(agent: &Agent, id: &str, status: &Status) {
     };
     let message =
         format!("container {} lost its CUDA context with MPS ({cause}), and {outcome}", key.container);
-    agent.node.lock().events.on_pod(&key, id, Reason::MpsLost.because(message));
+    agent.node.lock().events.on_pod(&key, id, &Reason::MpsLost.because(message));
 }
 
 #[cfg(test)]

@@ -51,6 +51,13 @@ fn take_due(node: &mut Node, now: Timestamp) -> (Vec<String>, Duration) {
         }
     }
     for (_, tenant) in node.tenants.iter_mut().filter(|(id, _)| due.contains(id)) {
+        let key = &tenant.key;
+        tracing::info!(
+            namespace = key.namespace,
+            pod = key.pod,
+            container = key.container,
+            "detaching from MPS before its kill"
+        );
         tenant.sharing.departure = Departure::Detached;
     }
     (due, wait)

@@ -49,7 +49,7 @@ fn refresh(node: &mut Node, folder: &Folder) -> bool {
     let earlier = mem::replace(&mut node.mps, folder.status());
     if node.mps.restarts > earlier.restarts && earlier.state != State::Down {
         let verdict = Reason::MpsRestarted.because(format_args!("MPS was restarted: {}", node.mps.fault));
-        node.events.on_gpu_node(&node.record.installation, verdict);
+        node.events.on_gpu_node(&node.record.installation, &verdict);
     }
     node.mps != earlier
 }

@@ -30,6 +30,7 @@ struct Client {
     /// By channel group.
     slices: BTreeMap<u32, u32>,
     last_launch: Option<(u32, u64)>,
+    busy_on: Option<u32>,
 }
 
 pub(crate) struct Allocation {
@@ -96,10 +97,16 @@ impl Books {
         self.clients.values().flat_map(of).collect()
     }
 
-    pub(crate) fn note_launch(&mut self, pid: u32, gpu: u32, pieces: u64) {
+    pub(crate) fn note_launch(&mut self, pid: u32, gpu: u32, pieces: u64, endless: bool) {
         if let Some(client) = self.clients.values_mut().rfind(|client| client.pid == pid) {
             client.last_launch = Some((gpu, pieces));
+            client.busy_on = client.busy_on.or(endless.then_some(gpu));
         }
+    }
+
+    pub(crate) fn busy(&mut self, gpu: u32) -> Vec<u32> {
+        self.notice_closes();
+        self.clients.values().filter(|client| client.busy_on == Some(gpu)).map(|client| client.pid).collect()
     }
 
     pub(crate) fn launches(&mut self) -> Vec<(u32, u32, u64)> {

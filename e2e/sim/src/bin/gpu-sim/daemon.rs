@@ -84,9 +84,10 @@ impl Driver {
             }
             Request::Slices => json!(self.books().slices()),
             Request::Launches => json!(self.books().launches()),
-            Request::Launch { gpu, pieces } => {
+            Request::Busy { gpu } => json!(self.books().busy(gpu)),
+            Request::Launch { gpu, pieces, endless } => {
                 let pid = rustix::net::sockopt::socket_peercred(&stream)?.pid.as_raw_pid().cast_unsigned();
-                json!(self.books().note_launch(pid, gpu, pieces))
+                json!(self.books().note_launch(pid, gpu, pieces, endless))
             }
             Request::Describe => json!(self.books().machine),
             Request::Processes { gpu } => json!(self.books().processes(gpu)),

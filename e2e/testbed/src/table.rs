@@ -3,18 +3,18 @@
 use std::fmt;
 
 #[derive(Default)]
-pub(super) struct Table {
+pub struct Table {
     check: &'static str,
     rows: Vec<[String; 5]>,
     failed: bool,
 }
 
 impl Table {
-    pub(super) fn begin(&mut self, check: &'static str) {
+    pub fn begin(&mut self, check: &'static str) {
         self.check = check;
     }
 
-    pub(super) fn row(
+    pub fn row(
         &mut self,
         what: impl fmt::Display,
         measured: impl fmt::Display,
@@ -26,7 +26,7 @@ impl Table {
     }
 
     /// A figure that has no goal.
-    pub(super) fn note(&mut self, what: impl fmt::Display, measured: impl fmt::Display) {
+    pub fn note(&mut self, what: impl fmt::Display, measured: impl fmt::Display) {
         self.add(what, measured, "", "-");
     }
 
@@ -47,7 +47,7 @@ impl Table {
         ]);
     }
 
-    pub(super) fn equal<T: PartialEq + fmt::Display + ?Sized>(
+    pub fn equal<T: PartialEq + fmt::Display + ?Sized>(
         &mut self,
         what: impl fmt::Display,
         measured: &T,
@@ -56,11 +56,11 @@ impl Table {
         self.row(what, measured, goal, measured == goal);
     }
 
-    pub(super) fn at_most(&mut self, what: impl fmt::Display, measured: u64, most: u64) {
+    pub fn at_most(&mut self, what: impl fmt::Display, measured: u64, most: u64) {
         self.row(what, measured, format_args!("at most {most}"), measured <= most);
     }
 
-    pub(super) fn all_passed(&self) -> bool {
+    pub fn all_passed(&self) -> bool {
         !self.failed
     }
 }

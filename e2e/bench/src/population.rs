@@ -1,0 +1,111 @@
+//! A large cluster as API objects only: each node has 10 fractional pods, 20 others, and Aliquot's two.
+
+use serde_json::{Value, json};
+
+use crate::api::Api;
+
+pub(crate) const FRACTIONAL_ON_EACH: usize = 10;
+pub(crate) const PODS: &str = "/api/v1/namespaces/default/pods";
+const OTHERS_ON_EACH: usize = 20;
+const GPUS_ON_EACH: usize = 8;
+const LONG_AGO: &str = "2026-01-01T00:00:00Z";
+
+pub(crate) async fn create(api: &Api, nodes: usize) -> anyhow::Result<()> {
+    api.create_all("/api/v1/nodes", (0..nodes).map(node)).await?;
+    let uids = api.create_all(PODS, (0..nodes * FRACTIONAL_ON_EACH).map(fractional_pod)).await?;
+    api.create_all(
+        PODS,
+        (0..nodes * OTHERS_ON_EACH).map(|number| pod(&format!("other{number}"), number / OTHERS_ON_EACH)),
+    )
+    .await?;
+    for daemon in ["aliquot-agent", "aliquot-mps"] {
+        let daemon_pod = |node| {
+            let mut pod = pod(&format!("{daemon}-{node}"), node);
+            pod["metadata"]["labels"] =
+                json!({ "app.kubernetes.io/name": daemon, "pod-template-generation": "1" });
+            pod["spec"]["containers"][0]["ports"] = json!([{ "name": "status", "containerPort": 8093 }]);
+            pod["status"] = running();
+            pod
+        };
+        api.create_all("/api/v1/namespaces/aliquot/pods", (0..nodes).map(daemon_pod)).await?;
+    }
+    api.create_all("/apis/aliquot.dev/v1alpha1/gpunodes", (0..nodes).map(|node| gpu_node(node, &uids)))
+        .await
+        .map(drop)
+}
+
+pub(crate) fn fractional_pod(number: usize) -> Value {
+    let mut pod = pod(&format!("tenant{number}"), number / FRACTIONAL_ON_EACH);
+    for (suffix, value) in
+        [("gpu-memory.request", "8Gi"), ("gpu-memory.limit", "8Gi"), ("gpus.devices", &gpu_of(number))]
+    {
+        pod["metadata"]["annotations"][format!("nvidia.com/container.main.{suffix}")] = value.into();
+    }
+    pod["status"] = running();
+    pod
+}
+
+fn gpu(node: usize, index: usize) -> String {
+    format!("GPU-00000000-0000-0000-{node:04}-{index:012}")
+}
+
+fn gpu_of(tenant: usize) -> String {
+    gpu(tenant / FRACTIONAL_ON_EACH, tenant % GPUS_ON_EACH)
+}
+
+fn node(number: usize) -> Value {
+    let mut labels: Value =
+        (0..30).map(|label| (format!("feature.node.kubernetes.io/feature-{label}"), json!("true"))).collect();
+    labels["nvidia.com/gpu.present"] = "true".into();
+    let images: Vec<_> = (0..20)
+        .map(|image| json!({ "names": [format!("registry.example.com/team/image{image}:1.0")] }))
+        .collect();
+    json!({ "metadata": { "name": format!("node{number}"), "labels": labels }, "status": { "images": images } })
+}
+
+fn pod(name: &str, node: usize) -> Value {
+    let env: Vec<_> =
+        (0..8).map(|number| json!({ "name": format!("SETTING_{number}"), "value": "some value" })).collect();
+    json!({
+        "metadata": { "name": name, "labels": { "app": "model", "team": "research" }, "annotations": { "note": "x".repeat(200) } },
+        "spec": { "nodeName": format!("node{node}"), "containers": [{ "name": "main", "image": "model:1.0", "env": env }] },
+    })
+}
+
+fn running() -> Value {
+    let conditions = ["Ready", "Initialized", "ContainersReady", "PodScheduled"]
+        .map(|type_| json!({ "type": type_, "status": "True" }));
+    let container =
+        json!({ "name": "main", "image": "model:1.0", "state": { "running": { "startedAt": LONG_AGO } } });
+    json!({ "phase": "Running", "conditions": conditions, "containerStatuses": [container] })
+}
+
+fn gpu_node(node: usize, uids: &[Value]) -> Value {
+    let gpu = |index| {
+        json!({
+            "uuid": gpu(node, index), "index": index, "model": "NVIDIA H100", "memory": "80Gi", "allocatable": "81440Mi", "booked": "8Gi",
+        })
+    };
+    let grant = |tenant: usize| {
+        json!({
+            "namespace": "default", "pod": format!("tenant{tenant}"), "podUid": uids[tenant], "container": "main",
+            "gpus": [gpu_of(tenant)], "request": "8Gi", "limit": "8Gi", "mode": "time-slicing",
+        })
+    };
+    let condition = |(type_, reason)| json!({ "type": type_, "status": "True", "reason": reason, "message": "all is well", "lastTransitionTime": LONG_AGO });
+    let conditions = [
+        ("Ready", "AgentReady"),
+        ("RequestsFit", "WithinCapacity"),
+        ("MemoryAccounted", "AllAccounted"),
+        ("MpsReady", "MpsIdle"),
+    ];
+    json!({
+        "apiVersion": "aliquot.dev/v1alpha1", "kind": "GpuNode", "metadata": { "name": format!("node{node}") }, "spec": {},
+        "status": {
+            "driverVersion": "580.0.0", "backend": "Guard", "memory": "640Gi", "booked": "80Gi",
+            "gpus": (0..GPUS_ON_EACH).map(gpu).collect::<Vec<_>>(),
+            "grants": (node * FRACTIONAL_ON_EACH..).take(FRACTIONAL_ON_EACH).map(grant).collect::<Vec<_>>(),
+            "conditions": conditions.map(condition),
+        },
+    })
+}

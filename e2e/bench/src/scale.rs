@@ -1,0 +1,233 @@
+//! The operator and the plugin against a real API server that holds a large cluster.
+
+use std::{
+    fs::{self, File},
+    process::{Child, Command},
+    time::{Duration, Instant},
+};
+
+use anyhow::ensure;
+use kube::{Client, Config};
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use testbed::{Assets, Cluster, Plan, Run, Table, kibibytes, until, workspace};
+use tokio::time::sleep;
+
+use crate::{
+    api::Api,
+    p99,
+    population::{self, FRACTIONAL_ON_EACH, PODS},
+};
+
+const SIZES: [usize; 2] = [100, 1000];
+const FRACTIONS: &str = "/apis/aliquot.dev/v1alpha1/namespaces/default/gpufractions";
+/// Longer than every period of the operator's.
+const QUIET: Duration = Duration::from_secs(25);
+const DEADLINE: Duration = Duration::from_mins(20);
+const CHANGES: usize = 300;
+const REVIEWS: usize = 2000;
+
+#[derive(Serialize, Deserialize)]
+struct Figures {
+    settling_seconds: f64,
+    cpu_seconds: f64,
+    peak_mebibytes: u32,
+    quiet_writes: f64,
+    change_p99_ms: f64,
+    admission_p99_ms: f64,
+    status_seconds: f64,
+}
+
+pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
+    table.begin("scale");
+    let mut all = vec![];
+    for nodes in SIZES {
+        let figures = on_a_new_cluster(nodes)?;
+        let Figures {
+            settling_seconds,
+            cpu_seconds,
+            peak_mebibytes,
+            quiet_writes,
+            change_p99_ms,
+            admission_p99_ms,
+            status_seconds,
+        } = figures;
+        table.note(
+            format_args!("{nodes} nodes: to describe every pod, s; the operator's CPU in that, s"),
+            format_args!("{settling_seconds:.1}; {cpu_seconds:.1}"),
+        );
+        table.at_most(
+            format_args!("{nodes} nodes: the operator's peak memory, MiB"),
+            peak_mebibytes.into(),
+            150,
+        );
+        table.equal(
+            format_args!("{nodes} nodes: writes but leases in {QUIET:?} of quiet"),
+            &quiet_writes.abs(),
+            &0.0,
+        );
+        for (what, value, goal) in [
+            ("from a pod's change to its GpuFraction, p99, ms", change_p99_ms, 1000.0),
+            ("an admission review, p99, ms", admission_p99_ms, 5.0),
+            ("kubectl aliquot status, s", status_seconds, 2.0),
+        ] {
+            table.row(
+                format_args!("{nodes} nodes: {what}"),
+                format_args!("{value:.2}"),
+                format_args!("under {goal}"),
+                value < goal,
+            );
+        }
+        all.push([settling_seconds, cpu_seconds, peak_mebibytes.into()]);
+    }
+    for (index, what) in ["time", "CPU", "memory"].into_iter().enumerate() {
+        let growth = all[1][index] / all[0][index];
+        table.row(
+            format_args!("growth of {what} for ten times the cluster"),
+            format_args!("{growth:.1}"),
+            "at most 10",
+            growth <= 10.0,
+        );
+    }
+    Ok(())
+}
+
+fn on_a_new_cluster(nodes: usize) -> anyhow::Result<Figures> {
+    eprintln!("Making a cluster of {nodes} nodes");
+    let cluster = Cluster::start(Assets::in_workspace(), &Plan { nodes: 0, ..Plan::named("scale") })?;
+    cluster.kubectl("create namespace aliquot")?;
+    until("the namespace has its account", || {
+        cluster.kubectl("get serviceaccount/default --namespace=aliquot")
+    })?;
+    cluster.kubectl("delete mutatingadmissionpolicybinding/kai validatingadmissionpolicybinding/kai")?;
+    // They would find the nodes dead, and evict their pods.
+    for daemon in ["controller-manager", "scheduler", "kai"] {
+        cluster.signal(daemon, "TERM")?;
+    }
+    cluster.command(workspace().join("target/release/aliquot-operator")).arg("prepare").read()?;
+    let config = json!({
+        "apiVersion": "gpu-fractioning.kai.scheduler/v1alpha1", "kind": "GpuFractioningConfig",
+        "metadata": { "name": "default" }, "spec": { "nodeSelector": { "nvidia.com/gpu.present": "true" } },
+    });
+    cluster.apply(&config.to_string())?;
+    let figures = cluster.command(std::env::current_exe()?).arg(format!("--scale-inside={nodes}")).read()?;
+    Ok(serde_json::from_str(&figures)?)
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub(crate) async fn measure(nodes: usize) -> anyhow::Result<()> {
+    let api = Api(Client::try_default().await?);
+    population::create(&api, nodes).await?;
+
+    let (started, mut operator) =
+        (Instant::now(), Command::new(workspace().join("target/release/aliquot-operator")));
+    let operator = operator
+        .args(["run", "--namespace=aliquot", "--image=none"])
+        .stdout(File::create("logs/operator.log")?);
+    // It ends with the cluster.
+    let operator = operator.stderr(File::create("logs/operator-errors.log")?).spawn()?;
+    let statuses_written = || {
+        api.counter("apiserver_request_total", |series| {
+            series.contains(r#"resource="gpufractions""#)
+                && series.contains(r#"subresource="status""#)
+                && series.contains(r#"code="200""#)
+        })
+    };
+    let all_fractions = f64::from(u32::try_from(nodes * FRACTIONAL_ON_EACH)?);
+    while statuses_written().await? < all_fractions {
+        ensure!(started.elapsed() < DEADLINE, "the operator does not finish");
+        sleep(Duration::from_millis(if nodes > SIZES[0] { 2000 } else { 200 })).await;
+    }
+    let (settling_seconds, cpu_seconds) = (started.elapsed().as_secs_f64(), cpu_seconds(&operator)?);
+
+    let figures = Figures {
+        settling_seconds,
+        cpu_seconds,
+        quiet_writes: quiet_writes(&api).await?,
+        change_p99_ms: p99(time_changes(&api, nodes).await?),
+        admission_p99_ms: p99(time_reviews().await?),
+        status_seconds: time_status(nodes)?,
+        peak_mebibytes: kibibytes(&fs::read_to_string(format!("/proc/{}/status", operator.id()))?, "VmHWM")?
+            .div_ceil(1024)
+            .try_into()?,
+    };
+    println!("{}", json!(figures));
+    Ok(())
+}
+
+fn cpu_seconds(process: &Child) -> anyhow::Result<f64> {
+    let stat = fs::read_to_string(format!("/proc/{}/stat", process.id()))?;
+    Ok(stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
+}
+
+/// Counts requests, not changes, once two seconds have passed without one.
+async fn quiet_writes(api: &Api) -> anyhow::Result<f64> {
+    let writes = || {
+        api.counter("apiserver_request_total", |series| {
+            let is_write = ["POST", "PUT", "PATCH", "APPLY", "DELETE"]
+                .iter()
+                .any(|verb| series.contains(&format!(r#"verb="{verb}""#)));
+            is_write && !series.contains(r#"resource="leases""#)
+        })
+    };
+    let mut before = writes().await?;
+    for _ in 0..30 {
+        sleep(Duration::from_secs(2)).await;
+        if std::mem::replace(&mut before, writes().await?) >= before {
+            break;
+        }
+    }
+    sleep(QUIET).await;
+    Ok(writes().await? - before)
+}
+
+async fn time_changes(api: &Api, nodes: usize) -> anyhow::Result<Vec<Duration>> {
+    let mut times = vec![];
+    for tenant in (0..).step_by(nodes * FRACTIONAL_ON_EACH / CHANGES).take(CHANGES) {
+        let (name, started) = (format!("tenant{tenant}"), Instant::now());
+        ensure!(
+            api.get(FRACTIONS, &name).await?["status"]["conditions"][0]["reason"] == "Enforced",
+            "{name} was not described"
+        );
+        api.set_status(PODS, &name, &json!({ "phase": "Succeeded" })).await?;
+        while api.get(FRACTIONS, &name).await?["status"]["conditions"][0]["reason"] != "Finished" {
+            ensure!(started.elapsed() < DEADLINE, "{name} is not described again");
+            sleep(Duration::from_millis(2)).await;
+        }
+        times.push(started.elapsed());
+    }
+    Ok(times)
+}
+
+/// Over TLS on a kept connection, as the API server calls.
+async fn time_reviews() -> anyhow::Result<Vec<Duration>> {
+    let mut config = Config::new("https://127.0.0.1:9443".parse()?);
+    config.accept_invalid_certs = true;
+    let (webhook, mut pod) = (Api(config.try_into()?), population::fractional_pod(0));
+    pod["metadata"]["annotations"]["nvidia.com/container.main.gpus.devices"] = "".into();
+    let review = json!({ "apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": {
+        "uid": "1", "name": "tenant0", "operation": "CREATE", "userInfo": { "username": "ann" }, "object": pod, "dryRun": false,
+        "kind": { "group": "", "version": "v1", "kind": "Pod" }, "resource": { "group": "", "version": "v1", "resource": "pods" },
+    } });
+    let mut times = vec![];
+    for path in ["/mutate", "/validate"].iter().cycle().take(REVIEWS) {
+        let started = Instant::now();
+        let answer = webhook.post(path, &review).await?;
+        times.push(started.elapsed());
+        ensure!(answer["response"]["allowed"] == true, "{answer}");
+    }
+    Ok(times)
+}
+
+/// The median of three runs. No agent answers here.
+fn time_status(nodes: usize) -> anyhow::Result<f64> {
+    let mut times = vec![];
+    for _ in 0..3 {
+        let started = Instant::now();
+        let screen = Command::new("kubectl").args(["aliquot", "status"]).read()?;
+        times.push(started.elapsed());
+        ensure!(screen.matches(": Ready, driver").count() == nodes, "not every node is shown Ready");
+    }
+    times.sort();
+    Ok(times[1].as_secs_f64())
+}

@@ -1,0 +1,66 @@
+//! Beside a GPU Operator in its NRI mode. Every other test has its runtime class, and no `ClusterPolicy`.
+
+use anyhow::ensure;
+use serde_json::json;
+use testbed::{Cluster, until};
+
+use crate::shared::{Admin, Outcome, cluster};
+
+/// A CRD that stores anything.
+pub(crate) fn define(cluster: &Cluster, group: &str, version: &str, kind: &str, plural: &str) -> Outcome {
+    let schema =
+        json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
+    let definition = json!({
+        "apiVersion": "apiextensions.k8s.io/v1",
+        "kind": "CustomResourceDefinition",
+        "metadata": { "name": format!("{plural}.{group}") },
+        "spec": {
+            "group": group,
+            "scope": "Cluster",
+            "names": { "kind": kind, "plural": plural },
+            "versions": [{ "name": version, "served": true, "storage": true, "schema": schema }],
+        },
+    });
+    cluster.apply(&definition.to_string())?;
+    until("the CRD is served", || cluster.kubectl(&format!("get {plural}.{group}"))).map(drop)
+}
+
+fn wait_for_runtime_class(cluster: &Cluster, class: Option<&str>) -> Outcome {
+    until(&format!("the daemons have the runtime class {class:?}"), || {
+        for name in ["aliquot-agent", "aliquot-mps"] {
+            ensure!(
+                cluster.daemon_pod(name)?["spec"]["runtimeClassName"].as_str() == class,
+                "{name} has not"
+            );
+        }
+        Ok(())
+    })?;
+    cluster.gpu_node_condition("MpsIdle")?;
+    cluster.wait_until_ready()
+}
+
+#[test]
+fn with_no_runtime_class_daemons_and_tenants_get_their_gpus_through_cdi() -> Outcome {
+    let cluster = cluster();
+    define(&cluster, "nvidia.com", "v1", "ClusterPolicy", "clusterpolicies")?;
+    let policy = json!({
+        "apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "metadata": { "name": "cluster-policy" },
+        "spec": { "cdi": { "nriPluginEnabled": true } }, "status": { "state": "ready" },
+    });
+    let plain = json!({ "apiVersion": "node.k8s.io/v1", "kind": "RuntimeClass", "metadata": { "name": "plain" }, "handler": "runc" });
+    cluster.apply(&format!("{policy}{plain}"))?;
+    wait_for_runtime_class(&cluster, None)?;
+
+    let pod = cluster
+        .pod("through-cdi")
+        .limit("1Gi")
+        .mode("sm-sharing")
+        .spec("runtimeClassName", "plain".into())
+        .start()?;
+    assert_eq!(pod.shell("nvidia-smi --query-gpu=memory.total --format=csv,noheader")?, "1024 MiB");
+    assert!(pod.shell("probe info")?.ends_with("mps=1"));
+    drop(pod);
+
+    cluster.kubectl("delete crd/clusterpolicies.nvidia.com")?;
+    wait_for_runtime_class(&cluster, Some("nvidia"))
+}

@@ -1,0 +1,102 @@
+//! `kubectl aliquot`: `why` and `doctor`.
+
+use testbed::{Cluster, Pod, Run};
+
+use crate::{
+    drivers::{restore, with_driver},
+    plugin::wait_for_text,
+    shared::{Admin, Outcome, cluster},
+};
+
+fn is_stuck(cluster: &Cluster, pod: &Pod<'_>, at: &str, next: &str) -> Outcome {
+    let text = wait_for_text(cluster, &format!("why {}", pod.name), &format!("Stuck at: {at} Because:"))?;
+    assert!(text.split_once("Next:").is_some_and(|(_, step)| step.contains(next)), "{text}");
+    Ok(())
+}
+
+#[test]
+fn why_names_the_step_before_a_node_at_which_a_pod_is_stuck() -> Outcome {
+    let cluster = cluster();
+    cluster.set_admission("enabled", false)?;
+    let typo = cluster.pod("typo").limit("8GB").create()?;
+    cluster.set_admission("enabled", true)?;
+    is_stuck(&cluster, &typo, "annotation", "write 8G or 8Gi")?;
+    let stray = cluster.pod("stray").limit("1Gi").spec("schedulerName", "other".into()).create()?;
+    is_stuck(&cluster, &stray, "scheduler name", "schedulerName: kai-scheduler")?;
+
+    let tenants = [cluster.pod("first").limit("50Gi").start()?, cluster.pod("second").limit("50Gi").start()?];
+    wait_for_text(&cluster, "why first", "Stuck at: nothing Because: container main is held to 50Gi exit 0")?;
+    let large = cluster.pod("large").annotate("gpu-fraction", "0.5").create()?;
+    wait_for_text(
+        &cluster,
+        "why large",
+        "no room Because: it requests 40Gi, and the largest fraction that fits is 29.5Gi",
+    )?;
+    let other_mode = cluster.pod("other-mode").limit("1Gi").mode("sm-sharing").create()?;
+    is_stuck(&cluster, &other_mode, "mode conflict", "gpu-compute.mode: time-slicing")?;
+
+    with_driver(&cluster, "525.1.0", &[], None)?;
+    is_stuck(&cluster, &large, "node condition", "upgrade it to r535")?;
+    wait_for_text(
+        &cluster,
+        "doctor",
+        "FAIL node1: DriverTooOld: the driver is 525.1.0 Fix: upgrade it to r535 or later exit 1",
+    )?;
+    wait_for_text(&cluster, "status", "node1: NOT READY")?;
+    drop((large, other_mode, tenants));
+    restore(&cluster)
+}
+
+#[test]
+fn why_names_the_step_on_its_node_at_which_a_pod_is_stuck() -> Outcome {
+    let cluster = cluster();
+    let refused = cluster.pod("refused").limit("1Gi").mount("/tmp", "/run/aliquot/own").create()?;
+    is_stuck(&cluster, &refused, "creation", "mount it outside /run/aliquot")?;
+    let crashing = cluster.pod("crashing").limit("1Gi").running("probe hold 2000").create()?;
+    is_stuck(&cluster, &crashing, "cap", "kubectl aliquot resize --limit")?;
+    drop((refused, crashing));
+
+    let burster = cluster.pod("burster").request("1Gi").limit("100Gi").start()?;
+    let claimant = cluster.pod("claimant").limit("8Gi").start()?;
+    let burst = burster.probe(&["create 80000"])?;
+    claimant.probe(&["create 4000"])?;
+    burst.wait_until_killed()?;
+    is_stuck(&cluster, &burster, "eviction", "kubectl aliquot resize --request")?;
+    assert_eq!(burster.metric("aliquot_container_evictions_total")?, Some(1.0));
+
+    cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
+        let gated = cluster.pod("gated").limit("1Gi").spec("restartPolicy", "Never".into()).create()?;
+        is_stuck(&cluster, &gated, "gate", "create the pod again")
+    })?;
+    cluster.wait_until_ready()
+}
+
+#[test]
+fn doctor_passes_a_sound_cluster_and_gives_the_fix_for_each_fault_also_before_installation() -> Outcome {
+    let cluster = cluster();
+    wait_for_text(
+        &cluster,
+        "doctor",
+        "node1: NRI is on, and the Guard back end holds on driver 580.0.0 exit 0",
+    )?;
+    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
+    cluster.wait_until_uninstalled()?;
+    wait_for_text(
+        &cluster,
+        "doctor",
+        "not installed yet ok node1: fit, and would get the Guard back end on r580 exit 0",
+    )?;
+
+    cluster.kubectl(r#"patch configs.kai.scheduler/kai-config --type=merge --patch={"spec":{"global":{"gpuSharingMode":"NonMemoryEnforced"}}}"#)?;
+    cluster.kubectl("delete runtimeclass/nvidia")?;
+    cluster.kubectl("label node node1 nvidia.com/gpu.memory-")?;
+    let text = wait_for_text(&cluster, "doctor", "exit 1")?;
+    for failure in [
+        "KAI Scheduler: in NonMemoryEnforced mode Fix:",
+        "Runtime class: nvidia does not exist Fix:",
+        "node1: KAI needs the label",
+    ] {
+        assert!(text.contains(&format!("FAIL {failure}")), "{text}");
+    }
+    Ok(())
+}

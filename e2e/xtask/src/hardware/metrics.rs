@@ -1,0 +1,89 @@
+//! The agent's figures against NVML's, and what the agent itself takes.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, ensure};
+use testbed::{Table, until};
+
+use super::{
+    Rig,
+    load::{self, together},
+};
+
+const CONTAINERS: usize = 20;
+const WINDOW: Duration = Duration::from_secs(30);
+const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
+/// The kernel counts a process's time in hundredths of a second.
+const TICKS_A_SECOND: f64 = 100.0;
+
+pub(super) fn figures(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    for mode in ["sm-sharing", "time-slicing"] {
+        let mut tenants = load::start(["busy", "idle"].map(|name| (rig.python_pod(name).mode(mode), "")))?;
+        together(&mut tenants, &["products plain"], 6.0)?;
+        let busy = [0, 1].map(|side| tenants[side].pod.metric("gpu_fractioning_gpu_sm_utilization_percent"));
+        let [busy, idle] = busy.map(|value| value.unwrap_or(Some(f64::NAN)));
+        let (goal, passed) = match mode {
+            "sm-sharing" => ("no series", busy.is_none() && idle.is_none()),
+            _ => ("above 80, under 5", busy > Some(80.0) && idle.is_some_and(|idle| idle < 5.0)),
+        };
+        table.row(
+            format_args!("{mode}: utilization of a busy and an idle pod"),
+            format_args!("{busy:?}, {idle:?}"),
+            goal,
+            passed,
+        );
+        for tenant in &tenants {
+            let bytes =
+                tenant.pod.metric("gpu_fractioning_gpu_memory_used_bytes")?.context("it has no series")?;
+            let (ours, nvmls) =
+                ((bytes / 1_048_576.0).to_string(), rig.nvml.usage(&tenant.pod)?.now.to_string());
+            table.equal(
+                format_args!("{mode}: memory of {} against NVML's, MiB", tenant.pod.name),
+                &ours,
+                &nvmls,
+            );
+        }
+        println!("{}\n{}", rig.cluster.kubectl("aliquot top")?, rig.cluster.kubectl("aliquot status")?);
+    }
+    Ok(())
+}
+
+pub(super) fn footprint(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    let create = |number| {
+        rig.cluster.pod(&format!("holder{number}")).limit("1Gi").share("5%").running("probe hold 64").create()
+    };
+    let pods = (0..CONTAINERS).map(create).collect::<anyhow::Result<Vec<_>>>()?;
+    until("every container holds its memory", || {
+        let usage = rig.cluster.ask_agent("8093/usage")?;
+        ensure!(usage.matches(r#""used":"582Mi""#).count() == CONTAINERS, "{usage}");
+        Ok(())
+    })?;
+    let read = |file: &str| {
+        let script =
+            format!("cat /proc/$(grep -l '^aliquot-node.agent' /proc/[0-9]*/cmdline | cut -d/ -f3)/{file}");
+        testbed::Run::read(rig.cluster.command("sh").args(["-c", &script]))
+    };
+    let ticks = || {
+        anyhow::Ok(read("stat")?.split(' ').skip(13).take(4).map(str::parse::<f64>).sum::<Result<f64, _>>()?)
+    };
+    let (before, start) = (ticks()?, Instant::now());
+    while start.elapsed() < WINDOW {
+        rig.cluster.ask_agent("2112/metrics")?;
+        std::thread::sleep(SCRAPE_INTERVAL);
+    }
+    let percent = (ticks()? - before) / TICKS_A_SECOND / start.elapsed().as_secs_f64() * 100.0;
+    table.row(
+        format_args!("the agent with {CONTAINERS} containers, % of a core"),
+        format_args!("{percent:.2}"),
+        "at most 0.5",
+        percent <= 0.5,
+    );
+
+    let status = read("status")?;
+    let mebibytes = |field| testbed::kibibytes(&status, field).map(|size| size.div_ceil(1024));
+    table.at_most("its resident memory, MiB", mebibytes("VmRSS")?, 40);
+    table.note("of which not backed by a file, MiB", mebibytes("RssAnon")?);
+    rig.cluster.kubectl("delete pods --all --wait=false")?;
+    drop(pods);
+    Ok(())
+}

@@ -1,0 +1,91 @@
+//! `kubectl aliquot`. It reads the custom resources, and asks the agents for live figures through the API server.
+
+mod agents;
+mod cluster;
+mod completion;
+mod doctor;
+mod report;
+mod resize;
+mod room;
+mod screen;
+mod status;
+mod top;
+mod why;
+
+use std::{io, process::ExitCode};
+
+use clap::{Parser, Subcommand};
+
+use crate::{cluster::Cluster, screen::Format};
+
+#[derive(Parser)]
+#[command(bin_name = "kubectl aliquot", version, about, max_term_width = 80)]
+struct Arguments {
+    #[command(subcommand)]
+    command: Command,
+    #[command(flatten)]
+    connection: cluster::Options,
+    /// The output format.
+    #[arg(short, long, global = true, value_name = "FORMAT")]
+    output: Option<Format>,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Show each node's GPUs, and what still fits on them.
+    Status(status::Options),
+    /// Show each container's use against its request and limit.
+    Top(top::Options),
+    /// Say where a pod is stuck, and what to do next.
+    Why {
+        /// The pod's name.
+        pod: String,
+    },
+    /// Change a running pod's request or limit.
+    Resize(resize::Options),
+    /// Check the installation, or before it the nodes.
+    Doctor,
+    /// Write a support archive with no secrets in it.
+    Report(report::Options),
+    /// Print a shell's completion script.
+    Completion { shell: clap_complete::Shell },
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn main() -> ExitCode {
+    let outcome = if completion::is_asked_by_kubectl() {
+        completion::answer_kubectl()
+    } else {
+        run(Arguments::parse()).await
+    };
+    match outcome {
+        Ok(true) => ExitCode::SUCCESS,
+        Ok(false) => ExitCode::FAILURE,
+        // The reader, such as `head`, has seen enough.
+        Err(error)
+            if error
+                .downcast_ref()
+                .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) =>
+        {
+            ExitCode::SUCCESS
+        }
+        Err(error) => {
+            eprintln!("{}", screen::paragraph("error: ", &format!("{error:#}")));
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Returns whether what was checked or asked for holds.
+async fn run(Arguments { command, connection, output }: Arguments) -> anyhow::Result<bool> {
+    let connect = || Cluster::connect(&connection);
+    match command {
+        Command::Status(options) => status::run(&connect().await?, &options, output).await.map(|()| true),
+        Command::Top(options) => top::run(&connect().await?, &options, output).await.map(|()| true),
+        Command::Why { pod } => why::run(&connect().await?, &pod, output).await.map(|()| true),
+        Command::Resize(options) => resize::run(&connect().await?, &options, output).await,
+        Command::Doctor => doctor::run(&connect().await?, output).await,
+        Command::Report(options) => report::run(&connect().await?, &options).await.map(|()| true),
+        Command::Completion { shell } => completion::print_script(shell).map(|()| true),
+    }
+}

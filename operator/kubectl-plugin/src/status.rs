@@ -1,0 +1,173 @@
+//! `status`: each node and GPU.
+
+use std::{collections::HashMap, time::Duration};
+
+use aliquot_crds::{
+    ComputeMode, GpuNode, GpuUuid, Mebibytes,
+    condition::{NODE_READY, READY},
+    gpu_node::{Backend, Gpu, GpuNodeStatus},
+    usage::NodeUsage,
+};
+use anyhow::ensure;
+use k8s_openapi::api::core::v1::Node;
+use kube::{ResourceExt, api::ListParams};
+use serde::Serialize;
+
+use crate::{
+    agents,
+    cluster::{self, Cluster},
+    room,
+    screen::{self, Format, bar, cell, or_dash, size},
+};
+
+/// Bookings are the point here, so live figures are not waited for.
+const PATIENCE: Duration = Duration::from_millis(800);
+
+#[derive(clap::Args)]
+pub(crate) struct Options {
+    /// Show only these nodes.
+    #[arg(value_name = "NODE")]
+    nodes: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Status {
+    nodes: Vec<NodeStatus>,
+    notes: Vec<String>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct NodeStatus {
+    name: String,
+    ready: bool,
+    driver_version: Option<String>,
+    backend: Option<Backend>,
+    problems: Vec<String>,
+    gpus: Vec<GpuStatus>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct GpuStatus {
+    index: u32,
+    uuid: GpuUuid,
+    model: String,
+    memory: Mebibytes,
+    booked: Mebibytes,
+    used: Option<Mebibytes>,
+    /// The shares in force together. Time shares are weights, and may pass 100.
+    compute_percent: u64,
+    mode: Option<ComputeMode>,
+    largest_fit: Mebibytes,
+    pods: Vec<String>,
+}
+
+pub(crate) async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -> anyhow::Result<()> {
+    let (gpu_node_api, node_api) = (cluster.everywhere::<GpuNode>(), cluster.everywhere::<Node>());
+    let cached = || ListParams::default().match_any();
+    let (mut gpu_nodes, nodes) =
+        tokio::try_join!(cluster::list(&gpu_node_api, cached()), cluster::list(&node_api, cached()))?;
+    for name in &options.nodes {
+        ensure!(
+            gpu_nodes.iter().any(|node| &node.name_any() == name),
+            "node {name} shares no GPU; see `kubectl get gpunodes`"
+        );
+    }
+    gpu_nodes.retain(|node| options.nodes.is_empty() || options.nodes.contains(&node.name_any()));
+    gpu_nodes.sort_by_key(ResourceExt::name_any);
+    ensure!(!gpu_nodes.is_empty(), "no node shares its GPUs; run `kubectl aliquot doctor`");
+
+    let answers = agents::ask(cluster, gpu_nodes.iter().map(ResourceExt::name_any).collect(), PATIENCE).await;
+    let nodes: HashMap<_, _> = nodes.iter().map(|node| (node.name_any(), node)).collect();
+    let describe = |gpu_node: &GpuNode| {
+        let name = gpu_node.name_any();
+        describe(
+            gpu_node,
+            nodes.get(&name).copied(),
+            answers.get(&name).and_then(|answer| answer.as_ref().ok()),
+        )
+    };
+    let status = Status { nodes: gpu_nodes.iter().map(describe).collect(), notes: agents::gaps(&answers) };
+    screen::show(format, &status, |wide| {
+        let remarks = status.notes.iter().map(|note| screen::paragraph("", note));
+        status.nodes.iter().map(|node| draw(node, wide)).chain(remarks).collect::<Vec<_>>().join("\n\n")
+    })
+}
+
+/// Why KAI places no fractional pod on the node. The `GpuNode` cannot say that its own agent has gone.
+pub(crate) fn fault_of(node: &Node) -> Option<String> {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    match conditions.find(|condition| condition.type_ == NODE_READY) {
+        Some(ready) if ready.status == "True" => None,
+        Some(ready) => {
+            Some([&ready.reason, &ready.message].map(|text| text.as_deref().unwrap_or_default()).join(": "))
+        }
+        None => Some("it has no condition from Aliquot; see the log of the aliquot-operator pods".into()),
+    }
+}
+
+fn describe(gpu_node: &GpuNode, node: Option<&Node>, usage: Option<&NodeUsage>) -> NodeStatus {
+    let unreported = GpuNodeStatus::default();
+    let (status, fault) = (gpu_node.status.as_ref().unwrap_or(&unreported), node.and_then(fault_of));
+    let warnings = status.conditions.iter().filter(|c| c.status == "False" && c.type_ != READY);
+    let warnings = warnings.map(|c| format!("{}: {}", c.reason, c.message));
+    let gpu = |gpu: &Gpu| {
+        let room = room::on(status, gpu);
+        let shares = room
+            .grants
+            .iter()
+            .filter_map(|grant| grant.share)
+            .map(|share| u64::from(share.ten_thousandths()));
+        GpuStatus {
+            index: gpu.index,
+            uuid: gpu.uuid.clone(),
+            model: gpu.model.clone(),
+            memory: gpu.memory,
+            booked: gpu.booked,
+            used: usage.and_then(|usage| usage.gpus.iter().find(|used| used.uuid == gpu.uuid)?.used),
+            compute_percent: (shares.sum::<u64>() + 50) / 100,
+            mode: room.mode,
+            largest_fit: if fault.is_none() { room.largest_fit } else { Mebibytes(0) },
+            pods: room.grants.iter().map(|grant| format!("{}/{}", grant.namespace, grant.pod)).collect(),
+        }
+    };
+    NodeStatus {
+        name: gpu_node.name_any(),
+        ready: fault.is_none(),
+        driver_version: status.driver_version.clone(),
+        backend: status.backend,
+        gpus: status.gpus.iter().map(gpu).collect(),
+        problems: fault.into_iter().chain(warnings).collect(),
+    }
+}
+
+fn draw(node: &NodeStatus, wide: bool) -> String {
+    let mut facts = vec![if node.ready { "Ready" } else { "NOT READY" }.to_owned()];
+    facts.extend(node.driver_version.iter().map(|version| format!("driver {version}")));
+    facts.extend(node.backend.map(|backend| format!("{backend:?} back end")));
+    let mut lines = vec![screen::paragraph("", &format!("{}: {}", node.name, facts.join(", ")))];
+    lines.extend(node.problems.iter().map(|problem| screen::paragraph("  ! ", problem)));
+
+    let header = ["GPU", "SIZE", "MODE", "BOOKED", "USED", "COMPUTE", "FITS", "MODEL", "UUID", "PODS"];
+    let columns = if wide { header.len() } else { 7 };
+    let row = |gpu: &GpuStatus| {
+        let cells = [
+            cell(gpu.index),
+            cell(size(gpu.memory)),
+            or_dash(gpu.mode),
+            bar(Some(gpu.booked.0), gpu.memory.0),
+            bar(gpu.used.map(|used| used.0), gpu.memory.0),
+            bar(Some(gpu.compute_percent), 100),
+            cell(size(gpu.largest_fit)),
+            cell(&gpu.model),
+            cell(&gpu.uuid),
+            cell(gpu.pods.join(",")),
+        ];
+        cells[..columns].to_vec()
+    };
+    lines.extend(
+        (!node.gpus.is_empty()).then(|| screen::table(2, &header[..columns], node.gpus.iter().map(row))),
+    );
+    lines.join("\n")
+}

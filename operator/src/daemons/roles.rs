@@ -1,0 +1,144 @@
+//! The parts in which the two DaemonSets differ.
+
+use aliquot_crds::config::{ConfigSpec, MetricsConfig};
+use serde_json::{Value, json};
+
+use super::gpu_operator::GpuOperator;
+
+/// Grants, and the guard that containers map. It is not under /run, which is often mounted `noexec`.
+const STATE_FOLDER: &str = "/var/lib/aliquot";
+const MPS_FOLDER: &str = "/run/aliquot-mps";
+const CGROUP_MOUNT: &str = "/run/node-cgroups";
+const MPS_READINESS_PORT: u16 = 8094;
+
+pub(super) struct Role {
+    pub(super) container: Value,
+    pub(super) pod: Value,
+    pub(super) update_strategy: Value,
+}
+
+pub(super) fn agent(spec: &ConfigSpec, gpu_operator: GpuOperator) -> Role {
+    let agent = &spec.fractioning_agent;
+    // The runtime makes a new socket each time it starts, so the folder is what must be mounted.
+    let (nri_folder, nri_socket) = agent.nri_socket_path.rsplit_once('/').unwrap_or_default();
+    let mut container = json!({
+        "name": "agent",
+        "args": [
+            "agent",
+            format!("--state-folder={STATE_FOLDER}"),
+            format!("--mps-folder={MPS_FOLDER}"),
+            format!("--cgroup-folder={CGROUP_MOUNT}"),
+            format!("--nri-socket=/run/nri/{nri_socket}"),
+            format!("--annotation-prefix={}", agent.prefix()),
+            format!("--fail-open={}", agent.fail_open),
+            format!("--retry-interval={}", agent.retry_interval.as_str()),
+            format!("--stable-threshold={}", agent.stable_threshold.as_str()),
+            format!("--max-retries={}", agent.max_retries),
+            format!("--readiness-port={}", agent.readiness_port),
+            format!("--cdi-devices={}", gpu_operator.uses_nri),
+            format!("--log-level={}", agent.log_level),
+            format!("--log-format={}", spec.log_format),
+        ],
+        "ports": [{ "name": "status", "containerPort": agent.readiness_port }],
+        "readinessProbe": probe("/readyz", agent.readiness_port, 3),
+        // It answers while it waits for NRI, which can take a whole grace period.
+        "livenessProbe": probe("/healthz", agent.readiness_port, 20),
+        "resources": { "requests": { "cpu": "10m", "memory": "64Mi" } },
+        // To end tenants' GPU processes, for the driver to accept a memory limit, and to resize a running time slice.
+        "securityContext": root_with(&["KILL", "SYS_ADMIN", "SYS_PTRACE"]),
+        "volumeMounts": [
+            { "name": "state", "mountPath": STATE_FOLDER },
+            { "name": "mps", "mountPath": MPS_FOLDER },
+            { "name": "cgroups", "mountPath": CGROUP_MOUNT, "readOnly": true },
+            // The guard that the agent puts on trial looks here for its limit.
+            { "name": "trial", "mountPath": "/run/aliquot" },
+            { "name": "nri", "mountPath": "/run/nri", "readOnly": true },
+        ],
+    });
+    let mut volumes = vec![
+        host_folder("state", STATE_FOLDER),
+        host_folder("mps", MPS_FOLDER),
+        host_folder("nri", nri_folder),
+        host_folder("cgroups", "/sys/fs/cgroup"),
+        json!({ "name": "trial", "emptyDir": {} }),
+    ];
+    if let Some(metrics) = spec.metrics_agent.as_ref().filter(|metrics| metrics.enabled) {
+        add_metrics(&mut container, metrics);
+        volumes.extend(metrics.volumes.iter().cloned());
+    }
+    // The gate holds new containers while an agent is replaced, so several nodes can go at once.
+    let update_strategy = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": "10%" } });
+    Role { container, pod: json!({ "volumes": volumes }), update_strategy }
+}
+
+fn add_metrics(container: &mut Value, metrics: &MetricsConfig) {
+    let mut append =
+        |list: &str, items: Vec<Value>| container[list].as_array_mut().map(|list| list.extend(items));
+    let names = &metrics.metric_names;
+    let flags = [
+        ("metrics-address", &metrics.address),
+        ("metrics-path", &metrics.path),
+        ("memory-metric", &names.gpu_memory_used_bytes),
+        ("utilization-metric", &names.gpu_sm_utilization_percent),
+        ("normalized-utilization-metric", &names.gpu_sm_utilization_percent_normalized),
+    ];
+    let given = flags.iter().filter(|(_, value)| !value.is_empty());
+    append("args", given.map(|(flag, value)| format!("--{flag}={value}").into()).collect());
+    append(
+        "ports",
+        metrics.port().iter().map(|port| json!({ "name": "metrics", "containerPort": port })).collect(),
+    );
+    append("volumeMounts", metrics.volume_mounts.clone());
+}
+
+pub(super) fn mps(spec: &ConfigSpec) -> Role {
+    let mps = &spec.mps_daemon;
+    let container = json!({
+        "name": "mps",
+        "args": [
+            "mps",
+            format!("--mps-folder={MPS_FOLDER}"),
+            format!("--retry-interval={}", mps.backoff.as_str()),
+            format!("--stable-threshold={}", mps.stable_threshold.as_str()),
+            format!("--max-retries={}", mps.max_retries),
+            format!("--graceful-stop-delay={}", mps.graceful_stop_delay.as_str()),
+            format!("--probe-interval={}", mps.probe_interval.as_str()),
+            format!("--probe-timeout={}", mps.probe_timeout.as_str()),
+            format!("--audit-log={}", mps.audit_log),
+            format!("--readiness-port={MPS_READINESS_PORT}"),
+            format!("--log-level={}", mps.log_level),
+            format!("--log-format={}", spec.log_format),
+        ],
+        "readinessProbe": probe("/readyz", MPS_READINESS_PORT, 3),
+        "resources": mps.resources,
+        "securityContext": root_with(&[]),
+        "volumeMounts": [{ "name": "mps", "mountPath": MPS_FOLDER }, { "name": "tmp", "mountPath": "/tmp" }],
+    });
+    let pod = json!({
+        "volumes": [host_folder("mps", MPS_FOLDER), { "name": "tmp", "emptyDir": {} }],
+        "automountServiceAccountToken": false,
+        "terminationGracePeriodSeconds": mps.graceful_stop_delay.duration().as_secs() + 15,
+    });
+    // Replacing this pod ends the CUDA context of every sm-sharing container on its node, so the node controller
+    // chooses the moment.
+    Role { container, pod, update_strategy: json!({ "type": "OnDelete" }) }
+}
+
+fn root_with(capabilities: &[&str]) -> Value {
+    json!({
+        "runAsUser": 0,
+        "readOnlyRootFilesystem": true,
+        "allowPrivilegeEscalation": false,
+        "seccompProfile": { "type": "RuntimeDefault" },
+        "capabilities": { "drop": ["ALL"], "add": capabilities },
+    })
+}
+
+/// Three failures in a row count.
+fn probe(path: &str, port: u16, period_seconds: u32) -> Value {
+    json!({ "httpGet": { "path": path, "port": port }, "periodSeconds": period_seconds, "timeoutSeconds": 3 })
+}
+
+fn host_folder(name: &str, path: &str) -> Value {
+    json!({ "name": name, "hostPath": { "path": path, "type": "DirectoryOrCreate" } })
+}

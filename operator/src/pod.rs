@@ -1,0 +1,157 @@
+//! The few fields of a pod that the operator goes by. It watches every pod in the cluster, and decodes no more.
+
+use aliquot_crds::{Annotations, annotations::KAI_KEYS, gate};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Resource, ResourceExt, api::ObjectMeta};
+use serde::{Deserialize, de::IgnoredAny};
+
+#[derive(Resource, Clone, Debug, Default, Deserialize)]
+#[resource(inherit = Pod)]
+#[serde(default)]
+pub(crate) struct PodOutline {
+    pub(crate) metadata: ObjectMeta,
+    pub(crate) spec: Spec,
+    pub(crate) status: Status,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Spec {
+    pub(crate) node_name: Option<String>,
+    pub(crate) scheduler_name: String,
+    pub(crate) init_containers: Vec<Container>,
+    pub(crate) containers: Vec<Container>,
+    pub(crate) volumes: Vec<Named>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Container {
+    pub(crate) name: String,
+    pub(crate) env: Vec<Named>,
+    pub(crate) volume_mounts: Vec<Named>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Named {
+    pub(crate) name: String,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct Status {
+    pub(crate) phase: String,
+    conditions: Vec<Condition>,
+    init_container_statuses: Vec<ContainerStatus>,
+    container_statuses: Vec<ContainerStatus>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+struct Condition {
+    #[serde(rename = "type")]
+    type_: String,
+    status: String,
+    message: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(crate) struct ContainerStatus {
+    name: String,
+    pub(crate) state: ContainerState,
+    pub(crate) last_state: ContainerState,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+pub(crate) struct ContainerState {
+    pub(crate) waiting: Option<Cause>,
+    pub(crate) running: Option<IgnoredAny>,
+    pub(crate) terminated: Option<Cause>,
+}
+
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default)]
+pub(crate) struct Cause {
+    pub(crate) reason: String,
+    pub(crate) message: String,
+}
+
+impl PodOutline {
+    pub(crate) fn containers(&self) -> impl Iterator<Item = &Container> {
+        self.spec.init_containers.iter().chain(&self.spec.containers)
+    }
+
+    pub(crate) fn container_names(&self) -> Vec<&str> {
+        self.containers().map(|container| container.name.as_str()).collect()
+    }
+
+    /// The containers that have a fraction, or will once KAI has bound the pod.
+    pub(crate) fn fractional_containers<'a>(
+        &'a self,
+        prefix: &'a str,
+    ) -> impl Iterator<Item = &'a Container> {
+        let annotations = Annotations::new(prefix, self.annotations());
+        let mut names = annotations.fractional_containers();
+        names.extend(self.spec.containers.first().and_then(|first| annotations.kai_container(&first.name)));
+        self.containers().filter(move |container| names.contains(container.name.as_str()))
+    }
+
+    pub(crate) fn has_gate(&self) -> bool {
+        self.spec.volumes.iter().any(|volume| volume.name == gate::OUTER_VOLUME)
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        matches!(self.status.phase.as_str(), "Succeeded" | "Failed")
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.metadata.deletion_timestamp.is_none()
+            && self.condition("Ready").is_some_and(|ready| ready.status == "True")
+    }
+
+    pub(crate) fn status_of(&self, container: &str) -> Option<&ContainerStatus> {
+        let mut statuses = self.status.init_container_statuses.iter().chain(&self.status.container_statuses);
+        statuses.find(|status| status.name == container)
+    }
+
+    /// Why the scheduler has not placed the pod, if it said.
+    pub(crate) fn scheduling_message(&self) -> Option<&str> {
+        self.condition("PodScheduled")?.message.as_deref()
+    }
+
+    /// Drops what no `GpuFraction` depends on, before the pod is cached.
+    pub(crate) fn trim(&mut self, prefix: &str) {
+        let is_read = |key: &String| {
+            [prefix, aliquot_crds::annotations::SHARE_PREFIX]
+                .iter()
+                .chain(&KAI_KEYS)
+                .any(|start| key.starts_with(start))
+        };
+        self.annotations_mut().retain(|key, _| is_read(key));
+        (self.metadata.labels, self.metadata.owner_references, self.metadata.generate_name) =
+            (None, None, None);
+        self.spec.volumes = vec![];
+        for containers in [&mut self.spec.init_containers, &mut self.spec.containers] {
+            *containers = containers
+                .drain(..)
+                .map(|old| Container { name: old.name, ..Container::default() })
+                .collect();
+            containers.shrink_to_fit();
+        }
+        self.status.conditions.retain(|condition| condition.message.is_some());
+        self.status.conditions.shrink_to_fit();
+        self.status.container_statuses.shrink_to_fit();
+    }
+
+    fn condition(&self, type_: &str) -> Option<&Condition> {
+        self.status.conditions.iter().find(|condition| condition.type_ == type_)
+    }
+}
+
+impl Container {
+    pub(crate) fn has_gate(&self) -> bool {
+        self.volume_mounts.iter().any(|mount| mount.name == gate::OUTER_VOLUME)
+    }
+}

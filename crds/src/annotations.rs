@@ -3,9 +3,10 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
     fmt,
+    ops::Bound::{Included, Unbounded},
 };
 
-use crate::{AssignedGpu, ComputeMode, Mebibytes, Share, device::NotAUuid};
+use crate::{AssignedGpu, ComputeMode, Mebibytes, Share, condition::first_few, device::NotAUuid};
 
 pub const DEFAULT_PREFIX: &str = "nvidia.com/container.";
 
@@ -30,6 +31,10 @@ pub const ROOM_FOR_A_CONTEXT: Mebibytes = Mebibytes(640);
 
 /// An error quotes this many characters of a value, which may be as long as 256 KiB.
 const QUOTED_LENGTH: usize = 100;
+/// Room for a hundred GPUs.
+const LONGEST_VALUE: usize = 8 << 10;
+/// Of ours on one pod. Each is compared with each, so this bounds the work that a pod can cause.
+const MOST_KEYS: usize = 1024;
 
 /// What one container asks for. The memory figures apply to each of its GPUs.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -93,6 +98,9 @@ impl<'a> Annotations<'a> {
     /// The reading for `failOpen`: a bad memory value means no fraction, a bad mode the default one, and bad
     /// devices or a bad share none. Also returns what was wrong.
     pub fn salvage_fraction(&self, container: &str) -> (Option<Fraction>, Vec<AnnotationError>) {
+        if let Some(error) = self.excess() {
+            return (None, vec![error]);
+        }
         let own = || self.entries().filter(|entry| entry.container == container);
         let entry = |suffix: &str| own().find(|entry| entry.suffix == suffix);
         let mut errors: Vec<_> = own()
@@ -150,8 +158,17 @@ impl<'a> Annotations<'a> {
 
     /// Everything that is wrong, for a pod with these containers.
     pub fn errors(&self, containers: &[&str]) -> Vec<AnnotationError> {
+        if let Some(error) = self.excess() {
+            return vec![error];
+        }
+        let named: BTreeSet<_> = self.entries().map(|entry| entry.container).collect();
         let mut errors: Vec<_> = self.unknown_containers(containers).collect();
-        errors.extend(containers.iter().flat_map(|container| self.salvage_fraction(container).1));
+        errors.extend(
+            containers
+                .iter()
+                .filter(|container| named.contains(*container))
+                .flat_map(|container| self.salvage_fraction(container).1),
+        );
         errors
     }
 
@@ -171,13 +188,25 @@ impl<'a> Annotations<'a> {
         let named = named.map(|value| Entry { key: KAI_CONTAINER_KEY, container: value, suffix: "", value });
         let strays = self.entries().chain(named).filter(|entry| !containers.contains(&entry.container));
         strays.map(|stray| {
-            stray.error(format_args!("the pod has no such container; name one of: {}", containers.join(", ")))
+            stray.error(format_args!(
+                "the pod has no such container; name one of: {}",
+                first_few(containers.iter())
+            ))
         })
     }
 
+    fn excess(&self) -> Option<AnnotationError> {
+        let advice = format_args!("a pod can have at most {MOST_KEYS} fraction annotations; remove some");
+        self.entries().nth(MOST_KEYS).map(|entry| entry.error(advice))
+    }
+
     fn entries(&self) -> impl Iterator<Item = Entry<'a>> + use<'a> {
-        let prefix = self.prefix;
-        self.all.iter().filter_map(move |(key, value)| {
+        let (prefix, all) = (self.prefix, self.all);
+        let starting_with = move |start: &'a str| {
+            all.range::<str, _>((Included(start), Unbounded))
+                .take_while(move |(key, _)| key.starts_with(start))
+        };
+        starting_with(SHARE_PREFIX).chain(starting_with(prefix)).filter_map(move |(key, value)| {
             if let Some(container) = key.strip_prefix(SHARE_PREFIX) {
                 return Some(Entry { key, container, suffix: SHARE, value });
             }
@@ -192,6 +221,9 @@ impl<'a> Annotations<'a> {
 
 impl Entry<'_> {
     fn parse<T, E: fmt::Display>(self, parser: fn(&str) -> Result<T, E>) -> Result<T, AnnotationError> {
+        if self.value.len() > LONGEST_VALUE {
+            return Err(self.error("a value can have at most 8 KiB; shorten it"));
+        }
         parser(self.value).map_err(|advice| self.error(advice))
     }
 

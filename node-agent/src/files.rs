@@ -2,13 +2,15 @@
 
 use std::{
     fs::{self, File, Permissions},
-    io::{self, Read, Write},
+    io::{self, BufRead, BufReader, Read, Write},
     os::unix::fs::PermissionsExt,
     path::Path,
 };
 
 use rustix::fs::{FallocateFlags, fallocate};
 use tempfile::NamedTempFile;
+
+const UNFINISHED: &str = ".tmp";
 
 /// A folder that any user can enter, whatever the umask.
 pub(crate) fn make_folder(path: &Path) -> io::Result<()> {
@@ -29,6 +31,10 @@ pub(crate) fn write_zeros(path: &Path, mode: u32, size: u64) -> io::Result<()> {
 
 /// Copies a program or library. Whatever has the old one open, mapped or linked keeps it.
 pub(crate) fn install(source: &Path, destination: &Path) -> io::Result<()> {
+    // So that an agent can start again on a full disk.
+    if have_same_content(source, destination).unwrap_or(false) {
+        return Ok(());
+    }
     replace(destination, 0o755, |mut file| io::copy(&mut File::open(source)?, &mut file).map(drop))
 }
 
@@ -36,8 +42,30 @@ pub(crate) fn ignore_missing(result: io::Result<()>) -> io::Result<()> {
     result.or_else(|error| if error.kind() == io::ErrorKind::NotFound { Ok(()) } else { Err(error) })
 }
 
+/// Removes what a writer that was killed has left in a folder.
+pub(crate) fn remove_unfinished(folder: &Path) -> io::Result<()> {
+    let mut unfinished = fs::read_dir(folder)?
+        .flatten()
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(UNFINISHED));
+    unfinished.try_for_each(|entry| fs::remove_file(entry.path()))
+}
+
+fn have_same_content(one: &Path, other: &Path) -> io::Result<bool> {
+    let (mut one, mut other, mut copy) = (BufReader::new(File::open(one)?), File::open(other)?, vec![]);
+    loop {
+        let chunk = one.fill_buf()?;
+        let length = chunk.len();
+        copy.clear();
+        (&mut other).take(length.max(1) as u64).read_to_end(&mut copy)?;
+        if length == 0 || chunk != copy {
+            return Ok(chunk == copy);
+        }
+        one.consume(length);
+    }
+}
+
 fn replace(path: &Path, mode: u32, fill: impl FnOnce(&File) -> io::Result<()>) -> io::Result<()> {
-    let new = NamedTempFile::new_in(path.parent().unwrap_or(path))?;
+    let new = NamedTempFile::with_prefix_in(UNFINISHED, path.parent().unwrap_or(path))?;
     fill(new.as_file())?;
     new.as_file().set_permissions(Permissions::from_mode(mode))?;
     new.persist(path).map(drop).map_err(|failure| failure.error)

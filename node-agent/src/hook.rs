@@ -1,5 +1,5 @@
-//! The `createRuntime` hook of a fractional container. It runs on the node, outside any container, and if it fails
-//! so does the container.
+//! The hooks of a fractional container. They run on the node, outside any container, and if the one before the start
+//! fails, so does the container.
 
 use std::{
     fs::{self, File},
@@ -7,7 +7,7 @@ use std::{
     net::Shutdown,
     os::unix::net::UnixStream,
     path::{Path, PathBuf},
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use anyhow::{Context, ensure};
@@ -17,11 +17,13 @@ use rustix::{
 };
 use serde::{Deserialize, Serialize};
 
-use crate::mps;
+use crate::{leftovers, mps};
 
 /// What the runtime allows the hook.
 pub(crate) const DEADLINE: Duration = Duration::from_mins(1);
 const MPS_DEADLINE: Duration = Duration::from_secs(50);
+/// Long enough for one agent to hand over to the next.
+const AGENT_DEADLINE: Duration = Duration::from_secs(5);
 const LONGEST_PRELOAD_LIST: u64 = 64 << 10;
 /// The agent's answer when the limit is in force. Any other is the reason why not.
 pub(crate) const LIMIT_SET: &str = "ok";
@@ -40,6 +42,9 @@ pub(crate) struct Options {
     /// The folder of the MPS supervisor, which must have MPS working first.
     #[arg(long)]
     mps: Option<mps::Folder>,
+    /// The grant's folder, when the container has stopped.
+    #[arg(long)]
+    stopped: Option<PathBuf>,
 }
 
 #[derive(Deserialize)]
@@ -57,6 +62,9 @@ pub(crate) struct LimitRequest {
 }
 
 pub(crate) fn run(options: &Options) -> anyhow::Result<()> {
+    if let Some(grant_folder) = &options.stopped {
+        return Ok(leftovers::after_stop(grant_folder)?);
+    }
     let state: State = serde_json::from_reader(io::stdin()).context("cannot read the container's state")?;
     if let Some(preload) = &options.preload {
         let own = match &options.pods_preload {
@@ -116,11 +124,20 @@ fn read_list(root: &Path, path: &Path) -> anyhow::Result<Vec<u8>> {
 
 fn ask_for_limit(socket: &Path, state: State) -> anyhow::Result<()> {
     let request = LimitRequest { cgroup: cgroup_of(&state.pid.to_string())?, container_id: state.id };
-    let mut agent = UnixStream::connect(socket)
-        .context("the aliquot-agent pod, which sets the GPU memory limit, is not running")?;
-    agent.write_all(&serde_json::to_vec(&request)?)?;
-    agent.shutdown(Shutdown::Write)?;
-    let answer = io::read_to_string(agent)?;
+    let ask = || {
+        let mut agent = UnixStream::connect(socket)?;
+        agent.write_all(&serde_json::to_vec(&request)?)?;
+        agent.shutdown(Shutdown::Write)?;
+        Some(io::read_to_string(agent)?).filter(|answer| !answer.is_empty()).context("it hung up")
+    };
+    let deadline = Instant::now() + AGENT_DEADLINE;
+    let answer = loop {
+        match ask() {
+            Err(_) if Instant::now() < deadline => std::thread::sleep(Duration::from_millis(20)),
+            answer => break answer,
+        }
+    };
+    let answer = answer.context("the aliquot-agent pod, which sets the GPU memory limit, is not running")?;
     ensure!(answer == LIMIT_SET, "the driver's GPU memory limit could not be set: {answer}");
     Ok(())
 }

@@ -7,6 +7,7 @@ mod cuda;
 mod files;
 mod hook;
 mod http;
+mod leftovers;
 mod mps;
 mod processes;
 

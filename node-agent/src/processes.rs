@@ -2,7 +2,10 @@
 
 use std::{
     fs, io,
-    os::fd::{AsFd, OwnedFd},
+    os::{
+        fd::{AsFd, OwnedFd},
+        unix::fs::MetadataExt,
+    },
     time::Duration,
 };
 
@@ -70,6 +73,11 @@ pub(crate) fn has_loaded(pid: u32, library: &str) -> Option<bool> {
     Some(String::from_utf8_lossy(&maps).contains(library))
 }
 
+/// Whether the folder that a process has mounted at this path has been deleted on the node.
+pub(crate) fn has_deleted_mount(pid: u32, path: &str) -> bool {
+    fs::symlink_metadata(format!("/proc/{pid}/root{path}")).is_ok_and(|folder| folder.nlink() == 0)
+}
+
 /// The clock that [`started_at`] goes by.
 pub(crate) fn time_since_boot() -> Duration {
     clock_gettime(ClockId::Boottime).try_into().unwrap_or_default()
@@ -87,7 +95,7 @@ fn stat_field(pid: u32, number: usize) -> Option<u64> {
 
 /// The ids of the containers that a process is in. There are several if a container runs containers of its own.
 pub(crate) fn containers_of(pid: u32) -> Vec<String> {
-    container_ids(&fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap_or_default())
+    container_ids(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default()))
 }
 
 /// From inside a pod, other cgroups read as `/../..`, and each runtime names them its own way: only the id is sure.
@@ -115,6 +123,15 @@ mod tests {
         }
         assert!(container_ids(&format!("0::/{pod}/crio-conmon-{id}.scope\n")).is_empty());
         assert!(container_ids("0::/system.slice/sshd.service\n").is_empty());
+    }
+
+    proptest::proptest! {
+        #[test]
+        fn no_name_that_a_tenant_gives_a_cgroup_of_its_own_hides_its_container(name: String) {
+            let id = "0123456789abcdef".repeat(4);
+            let found = container_ids(&format!("0::/../crio-{id}.scope/{name}\n"));
+            proptest::prop_assert_eq!(found.first(), Some(&id));
+        }
     }
 
     #[tokio::test]

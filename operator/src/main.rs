@@ -36,8 +36,14 @@ enum Command {
     Run(replica::Options),
     /// Apply the CRDs, and take over from NVIDIA's operator.
     Prepare,
+    /// Check that the daemons are ready and that admission answers.
+    Verify,
     /// Stop the node daemons and admission, and take the Ready condition off every node.
-    Uninstall,
+    Uninstall {
+        /// Do nothing while the operator's Deployment exists.
+        #[arg(long)]
+        unless_deployed: bool,
+    },
 }
 
 #[tokio::main(flavor = "current_thread")]
@@ -52,6 +58,7 @@ async fn main() -> anyhow::Result<()> {
     match command {
         Command::Run(options) => Box::pin(replica::run(client, options)).await,
         Command::Prepare => helm_hooks::prepare(client).await,
-        Command::Uninstall => helm_hooks::uninstall(client).await,
+        Command::Verify => helm_hooks::verify(client).await,
+        Command::Uninstall { unless_deployed } => helm_hooks::uninstall(client, unless_deployed).await,
     }
 }

@@ -25,14 +25,13 @@ spec:
     spec:
       serviceAccountName: aliquot-operator
       topologySpreadConstraints:
-        {{- range list "kubernetes.io/hostname" "topology.kubernetes.io/zone" }}
-        - topologyKey: {{ . }}
+        # A second key for zones would turn both off on nodes that have no zone.
+        - topologyKey: kubernetes.io/hostname
           maxSkew: 1
           whenUnsatisfiable: ScheduleAnyway
           labelSelector:
             matchLabels:
               app.kubernetes.io/name: aliquot-operator
-        {{- end }}
       {{- include "aliquot.operatorPod" . | nindent 6 }}
           args:
             - run

@@ -21,7 +21,7 @@ rules:
     verbs: [patch]
   - apiGroups: [gpu-fractioning.kai.scheduler]
     resources: [gpufractioningconfigs]
-    verbs: [list, watch, delete]
+    verbs: [list, watch]
   - apiGroups: [gpu-fractioning.kai.scheduler]
     resources: [gpufractioningconfigs/status]
     verbs: [patch]
@@ -83,6 +83,10 @@ metadata:
 rules:
   - apiGroups: [aliquot.dev]
     resources: [gpunodes]
+    verbs: [list, watch]
+  # To tell an uninstallation from a restart.
+  - apiGroups: [gpu-fractioning.kai.scheduler]
+    resources: [gpufractioningconfigs]
     verbs: [list, watch]
   - apiGroups: [aliquot.dev]
     resources: [gpunodes/status]

@@ -1,10 +1,12 @@
 //! `cargo xtask bench`: the benchmarks that need no GPU. Each prints what it measured beside its goal.
 
+mod agent;
 mod api;
 mod population;
+mod relay;
 mod scale;
+mod start;
 
-use anyhow::ensure;
 use clap::{Parser, ValueEnum};
 use testbed::Table;
 
@@ -15,16 +17,26 @@ struct Arguments {
     /// Measure this many nodes from inside the cluster that the caller has started.
     #[arg(long, hide = true)]
     scale_inside: Option<usize>,
+    /// Relay and time NRI, on a node.
+    #[arg(long, hide = true)]
+    relay: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Benchmark {
+    /// The start of a fractional pod against that of a plain one.
+    Start,
+    /// The agent with 250 pods, over 2,000 container lifetimes.
+    Agent,
     /// The operator and the plugin, at 100 and 1,000 nodes.
     Scale,
 }
 
 fn main() -> anyhow::Result<()> {
-    let Arguments { names, scale_inside } = Arguments::parse();
+    let Arguments { names, scale_inside, relay } = Arguments::parse();
+    if relay {
+        return relay::run();
+    }
     if let Some(nodes) = scale_inside {
         return scale::measure(nodes);
     }
@@ -32,16 +44,16 @@ fn main() -> anyhow::Result<()> {
     for benchmark in Benchmark::value_variants().iter().filter(|one| names.is_empty() || names.contains(one))
     {
         match benchmark {
+            Benchmark::Start => start::run(&mut table)?,
+            Benchmark::Agent => agent::run(&mut table)?,
             Benchmark::Scale => scale::run(&mut table)?,
         }
     }
-    println!("\n{table}");
-    ensure!(table.all_passed(), "some goals were missed");
-    Ok(())
+    table.conclude()
 }
 
 /// In milliseconds.
-fn p99(mut times: Vec<std::time::Duration>) -> f64 {
+fn quantile(mut times: Vec<std::time::Duration>, percent: usize) -> f64 {
     times.sort();
-    times[times.len() * 99 / 100].as_secs_f64() * 1e3
+    times[(times.len() * percent).div_ceil(100).max(1) - 1].as_secs_f64() * 1e3
 }

@@ -15,8 +15,8 @@ use tokio::time::sleep;
 
 use crate::{
     api::Api,
-    p99,
     population::{self, FRACTIONAL_ON_EACH, PODS},
+    quantile,
 };
 
 const SIZES: [usize; 2] = [100, 1000];
@@ -71,12 +71,7 @@ pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
             ("an admission review, p99, ms", admission_p99_ms, 5.0),
             ("kubectl aliquot status, s", status_seconds, 2.0),
         ] {
-            table.row(
-                format_args!("{nodes} nodes: {what}"),
-                format_args!("{value:.2}"),
-                format_args!("under {goal}"),
-                value < goal,
-            );
+            table.under(format_args!("{nodes} nodes: {what}"), value, goal);
         }
         all.push([settling_seconds, cpu_seconds, peak_mebibytes.into()]);
     }
@@ -144,8 +139,8 @@ pub(crate) async fn measure(nodes: usize) -> anyhow::Result<()> {
         settling_seconds,
         cpu_seconds,
         quiet_writes: quiet_writes(&api).await?,
-        change_p99_ms: p99(time_changes(&api, nodes).await?),
-        admission_p99_ms: p99(time_reviews().await?),
+        change_p99_ms: quantile(time_changes(&api, nodes).await?, 99),
+        admission_p99_ms: quantile(time_reviews().await?, 99),
         status_seconds: time_status(nodes)?,
         peak_mebibytes: kibibytes(&fs::read_to_string(format!("/proc/{}/status", operator.id()))?, "VmHWM")?
             .div_ceil(1024)

@@ -1,6 +1,6 @@
 //! Containers that the runtime starts without asking us.
 
-use testbed::{Cluster, Pod, Run};
+use testbed::{Cluster, Pod};
 
 use crate::shared::{Admin, Outcome, cluster};
 
@@ -61,8 +61,7 @@ fn with_retroactive_enforcement_off_it_is_only_reported() -> Outcome {
 #[test]
 fn a_container_older_than_the_installation_is_only_reported_also_by_later_agents() -> Outcome {
     let cluster = cluster();
-    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
-    cluster.wait_until_uninstalled()?;
+    cluster.uninstall()?;
     let pod = cluster.pod("elder").limit("1Gi").bound().start()?;
     let mut probe = pod.probe(&["create 4000"])?;
     cluster.install(&[])?;
@@ -76,5 +75,26 @@ fn a_container_older_than_the_installation_is_only_reported_also_by_later_agents
             .to_string()
             .contains("older than this installation")
     );
+    Ok(())
+}
+
+#[test]
+fn a_container_that_something_else_limits_is_refused_or_reported_and_never_fought_over() -> Outcome {
+    let cluster = cluster();
+    let hamis =
+        |name| cluster.pod(name).limit("1Gi").bound().mount("/etc/machine-id", "/usr/local/vgpu/libvgpu.so");
+    assert!(hamis("twice-limited").create()?.refusal()?.contains("HAMi's library is already acting on this"));
+    cluster.on_node("mkdir -p /run/nvidia-mps")?;
+    let limit = serde_json::json!([{ "name": "NVIDIA_GPU_MEMORY_LIMIT", "value": "1024" }]);
+    let nvidias = cluster.pod("nvidias").limit("1Gi").mount("/run/nvidia-mps", "/run/nvidia-mps");
+    assert!(
+        nvidias.container("env", limit).create()?.refusal()?.contains("NVIDIA's GPU Fractioning Operator")
+    );
+
+    cluster.set_admission("gate", false)?;
+    let running = cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || hamis("running").start())?;
+    assert!(running.event("NotEnforced")?.contains("left running because HAMi's library is acting on it"));
+    cluster.set_admission("gate", true)?;
+    assert_eq!(running.restarts()?, 0);
     Ok(())
 }

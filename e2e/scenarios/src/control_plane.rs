@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use serde_json::json;
-use testbed::{Run, until};
+use testbed::until;
 
 use crate::shared::{Admin, Outcome, cluster};
 
@@ -65,11 +65,21 @@ fn the_daemons_get_the_drivers_files_and_nothing_else_of_the_machine() -> Outcom
 #[test]
 fn a_node_that_cannot_hold_limits_says_why_and_kai_waits_for_it() -> Outcome {
     let cluster = cluster();
-    let upgrade = |value: &str| {
-        let arguments = ["upgrade", "aliquot", "--namespace=aliquot", "--set", value];
-        cluster.command("helm").args(arguments).arg(cluster.assets().path("chart")).read()
-    };
-    upgrade("fractioningAgent.nriSocketPath=/run/elsewhere/nri.sock")?;
+    let (working, chart) = (cluster.daemon_pod("aliquot-agent")?, cluster.assets().path("chart"));
+    let elsewhere = "fractioningAgent.nriSocketPath=/run/elsewhere/nri.sock";
+    cluster.helm(&format!("upgrade aliquot {} --set={elsewhere}", chart.display()))?;
+    until("the new agent has tried to connect", || {
+        let logs =
+            cluster.kubectl("logs --namespace=aliquot --selector=app.kubernetes.io/name=aliquot-agent")?;
+        ensure!(logs.contains("cannot connect to NRI"), "{logs}");
+        Ok(())
+    })?;
+    let served = cluster.pod("served-by-the-old").limit("1Gi").start()?;
+    assert_eq!(served.total_mebibytes()?, 1024, "an agent that cannot work does not replace one that does");
+    cluster.kubectl(&format!(
+        "delete pod --namespace=aliquot {}",
+        working["metadata"]["name"].as_str().unwrap()
+    ))?;
     until("the node says how to turn NRI on", || {
         let message = cluster.node_condition(Some("NriUnavailable"))?["message"].to_string();
         ensure!(message.contains("nriSocketPath"), "{message}");
@@ -108,16 +118,4 @@ fn a_deleted_daemon_set_returns_and_a_new_operator_writes_nothing() -> Outcome {
     cluster.pod("never-placed").limit("100Gi").create()?.fraction("Unscheduled")?;
     assert_eq!(versions()?, before);
     Ok(())
-}
-
-#[test]
-fn uninstalling_removes_the_node_condition_and_leaves_running_pods_capped() -> Outcome {
-    let cluster = cluster();
-    let pod = cluster.pod("outlives-chart").limit("1Gi").start()?;
-    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
-    cluster.wait_until_uninstalled()?;
-    assert_eq!(pod.total_mebibytes()?, 1024);
-
-    cluster.install(&[])?;
-    pod.fraction("Enforced").map(drop)
 }

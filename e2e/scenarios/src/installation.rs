@@ -12,8 +12,7 @@ use crate::{
 #[test]
 fn the_chart_installs_over_what_nvidias_operator_leaves_behind() -> Outcome {
     let cluster = cluster();
-    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
-    cluster.wait_until_uninstalled()?;
+    cluster.uninstall()?;
     cluster.kubectl("delete crd/gpufractioningconfigs.gpu-fractioning.kai.scheduler")?;
     define(
         &cluster,
@@ -53,6 +52,8 @@ fn the_chart_installs_over_what_nvidias_operator_leaves_behind() -> Outcome {
         cluster.apply(&json!({ "apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": { "name": name }, "spec": spec }).to_string())?;
     }
 
+    let elder = cluster.pod("elder").limit("1Gi").bound().running("probe hold 2").start()?;
+
     cluster.install(&[
         "--take-ownership",
         "--force-conflicts",
@@ -74,11 +75,12 @@ fn the_chart_installs_over_what_nvidias_operator_leaves_behind() -> Outcome {
         );
         Ok(())
     })?;
-    drop(pod);
+    elder.fraction("NotEnforced")?;
+    assert_eq!(elder.restarts()?, 0);
+    drop((pod, elder));
 
     cluster.kubectl("delete daemonset/gpu-fractioning-mpsd")?;
-    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
-    cluster.wait_until_uninstalled()?;
+    cluster.uninstall()?;
     assert_eq!(
         cluster.kubectl("get gpufractioningconfigs,validatingwebhookconfigurations --output=name")?,
         ""

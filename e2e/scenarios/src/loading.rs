@@ -196,10 +196,24 @@ fn an_images_own_preloaded_libraries_still_load_and_it_needs_no_driver() -> Outc
 fn without_the_guard_on_the_node_creation_is_refused_and_running_containers_keep_theirs() -> Outcome {
     let cluster = cluster();
     let running = cluster.pod("has-guard").limit("1Gi").start()?;
-    cluster.on_node("rm /var/lib/aliquot/libaliquot_guard.so")?;
-    let refusal = cluster.pod("lacks-guard").limit("1Gi").create()?.refusal();
+    // A folder in its place keeps the agent from putting it back.
+    cluster
+        .on_node("cd /var/lib/aliquot; until mkdir libaliquot_guard.so; do rm libaliquot_guard.so; done")?;
+    let waiting = cluster.pod("lacks-guard").limit("1Gi").create()?;
+    let refusal = waiting.refusal();
     assert_eq!(figure::<u64>(&running.shell("probe fill")?, "held_mib")?, 448);
-    cluster.replace_daemon("aliquot-agent")?;
-    assert!(refusal?.contains("the guard is missing; restart the agent"));
+    cluster.on_node("rmdir /var/lib/aliquot/libaliquot_guard.so")?;
+    assert!(refusal?.contains("the guard is missing from the node"));
+    waiting.wait_until_running()?;
+    assert_eq!(waiting.total_mebibytes()?, 1024);
     Ok(())
+}
+
+#[test]
+fn a_container_whose_files_were_deleted_says_so_and_is_left_to_the_watchdog() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("bereft").limit("1Gi").start()?;
+    cluster.on_node("rm -r /var/lib/aliquot/grants/*")?;
+    assert!(pod.fraction("NotEnforced")?.to_string().contains("only the watchdog holds its new processes"));
+    pod.probe(&["create 2000"])?.wait_until_killed()
 }

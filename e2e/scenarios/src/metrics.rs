@@ -75,7 +75,7 @@ fn what_the_driver_does_not_tell_is_left_out_and_never_made_up() -> Outcome {
     set_faults(&cluster, &[])?;
     let blind = blind?;
     assert!(
-        blind.contains("\naliquot_nvml_up{} 0") && blind.contains("\naliquot_container_memory_limit_bytes{"),
+        blind.contains("\naliquot_nvml_up 0") && blind.contains("\naliquot_container_memory_limit_bytes{"),
         "{blind}"
     );
     assert!(!blind.contains("\naliquot_gpu_memory_used_bytes{"), "{blind}");

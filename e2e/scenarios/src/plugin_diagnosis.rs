@@ -1,6 +1,7 @@
 //! `kubectl aliquot`: `why` and `doctor`.
 
-use testbed::{Cluster, Pod, Run};
+use anyhow::ensure;
+use testbed::{Cluster, Pod, until};
 
 use crate::{
     drivers::{restore, with_driver},
@@ -9,9 +10,11 @@ use crate::{
 };
 
 fn is_stuck(cluster: &Cluster, pod: &Pod<'_>, at: &str, next: &str) -> Outcome {
-    let text = wait_for_text(cluster, &format!("why {}", pod.name), &format!("Stuck at: {at} Because:"))?;
-    assert!(text.split_once("Next:").is_some_and(|(_, step)| step.contains(next)), "{text}");
-    Ok(())
+    until(&format!("{} is stuck at {at}", pod.name), || {
+        let text = wait_for_text(cluster, &format!("why {}", pod.name), &format!("Stuck at: {at} Because:"))?;
+        ensure!(text.split_once("Next:").is_some_and(|(_, step)| step.contains(next)), "{text}");
+        Ok(())
+    })
 }
 
 #[test]
@@ -79,8 +82,7 @@ fn doctor_passes_a_sound_cluster_and_gives_the_fix_for_each_fault_also_before_in
         "doctor",
         "node1: NRI is on, and the Guard back end holds on driver 580.0.0 exit 0",
     )?;
-    cluster.command("helm").args(["uninstall", "aliquot", "--namespace=aliquot"]).read()?;
-    cluster.wait_until_uninstalled()?;
+    cluster.uninstall()?;
     wait_for_text(
         &cluster,
         "doctor",

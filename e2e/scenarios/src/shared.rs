@@ -79,6 +79,7 @@ pub(crate) trait Admin {
     /// Sets or removes one of the node's `aliquot.dev` labels, and waits until the agent goes by it.
     fn set_on_node(&self, setting: &str, value: Option<&str>) -> Outcome;
     fn wait_for_setting(&self, setting: &str, value: &str) -> Outcome;
+    fn uninstall(&self) -> Outcome;
     fn wait_until_uninstalled(&self) -> Outcome;
     /// Installs the chart with these values alone, and waits until the agent and the MPS pod go by them.
     fn configure(&self, values: &[&str]) -> Outcome;
@@ -158,11 +159,15 @@ impl Admin for Cluster {
         })
     }
 
+    fn uninstall(&self) -> Outcome {
+        self.helm("uninstall aliquot").and_then(|_| self.wait_until_uninstalled())
+    }
+
     fn wait_until_uninstalled(&self) -> Outcome {
         self.node_condition(None)?;
         until("the daemons are gone", || {
             let left = self.kubectl("get pods,daemonsets,gpunodes --namespace=aliquot --output=name")?;
-            ensure!(left.is_empty(), "{left}");
+            ensure!(["agent", "mps", "gpunode"].iter().all(|name| !left.contains(name)), "{left}");
             Ok(())
         })
     }

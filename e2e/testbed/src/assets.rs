@@ -21,7 +21,7 @@ pub const PROBE_IMAGE: &str = "aliquot.local/probe:dev";
 /// Empty but for links into /usr, for pods that mount the machine's own programs there.
 pub const HOST_IMAGE: &str = "aliquot.local/host:dev";
 /// In the probe's image. It makes the `ioctl` system call itself, so a program that preloads it goes round the guard.
-pub(crate) const UNGUARDING_LIBRARY: &str = "/usr/lib/unguarded.so";
+pub const UNGUARDING_LIBRARY: &str = "/usr/lib/unguarded.so";
 pub(crate) const PAUSE_IMAGE: &str = "aliquot.local/pause:dev";
 
 #[derive(Clone)]

@@ -5,6 +5,7 @@
 
 mod assets;
 mod cluster;
+mod dist;
 mod gpus;
 pub mod host;
 mod packages;
@@ -13,8 +14,8 @@ mod process;
 mod session;
 mod table;
 
-pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, build_product, cargo, workspace};
-pub use cluster::{Cluster, Plan};
+pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, UNGUARDING_LIBRARY, build_product, cargo, workspace};
+pub use cluster::{Cluster, Plan, Process};
 pub use gpus::Gpus;
 pub use packages::{Packages, Source};
 pub use pod::{Pod, PodPlan, annotation_key, figure};

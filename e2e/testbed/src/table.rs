@@ -60,8 +60,15 @@ impl Table {
         self.row(what, measured, format_args!("at most {most}"), measured <= most);
     }
 
-    pub fn all_passed(&self) -> bool {
-        !self.failed
+    pub fn under(&mut self, what: impl fmt::Display, measured: f64, goal: f64) {
+        self.row(what, format_args!("{measured:.2}"), format_args!("under {goal}"), measured < goal);
+    }
+
+    /// Prints the table, and fails if a goal was missed.
+    pub fn conclude(&self) -> anyhow::Result<()> {
+        println!("\n{self}");
+        anyhow::ensure!(!self.failed, "some goals were missed");
+        Ok(())
     }
 }
 

@@ -19,7 +19,9 @@ pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
             "helm lint",
             Command::new(assets.path("bin/helm")).args(["lint", "--strict", "charts/aliquot"]),
         )?;
+        crate::generate::check(&assets)?;
         step("unit tests", &mut cargo("test --locked --release --workspace"))?;
+        install_plugin_from_git()?;
     }
     step(
         "cluster tests",
@@ -39,6 +41,12 @@ fn lint() -> anyhow::Result<()> {
     step("ruff format", tool("ruff", &["ruff=0.16"])?.args(["format", "--check"]))?;
     step("mypy", &mut tool("mypy", &["mypy=2.3"])?)?;
 
+    step("actionlint", tool("actionlint", &["actionlint=1.7"])?.arg(".github/workflows/release.yaml"))?;
+    step(
+        "cargo-deny",
+        tool("cargo-deny", &["cargo-deny=0.19"])?.args(["--locked", "check", "licenses", "bans", "sources"]),
+    )?;
+
     step("clippy", &mut cargo("clippy --locked --workspace --all-targets --test cluster -- -D warnings"))?;
     step(
         "clippy, the preloaded libraries as shipped",
@@ -46,6 +54,16 @@ fn lint() -> anyhow::Result<()> {
             "clippy --locked --profile tenant --package aliquot-guard --package aliquot-partition -- -D warnings",
         ),
     )
+}
+
+/// It builds the last commit, as a user's `cargo install` would.
+fn install_plugin_from_git() -> anyhow::Result<()> {
+    let root = workspace().join("target/installed");
+    let mut install = cargo("install --locked --force kubectl-aliquot --git");
+    step("cargo install", install.arg(format!("file://{}", workspace().display())).arg("--root").arg(&root))?;
+    let help = Command::new(root.join("bin/kubectl-aliquot")).arg("--help").read()?;
+    anyhow::ensure!(help.contains("doctor"), "the installed plugin says {help}");
+    Ok(())
 }
 
 fn step(name: &str, command: &mut Command) -> anyhow::Result<()> {

@@ -2,6 +2,7 @@
 
 mod checks;
 mod demo;
+mod generate;
 mod hardware;
 mod kit;
 
@@ -9,11 +10,12 @@ use std::{
     ffi::OsString,
     path::PathBuf,
     process::{Command, ExitCode},
+    time::Duration,
 };
 
 use anyhow::Context;
 use clap::{Parser, Subcommand};
-use testbed::{Assets, Cluster, Gpus, Plan, Run, cargo, host, workspace};
+use testbed::{Assets, Cluster, Gpus, Plan, Run, Table, host, workspace};
 
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask")]
@@ -30,12 +32,24 @@ enum Task {
         /// Run only these.
         names: Vec<String>,
     },
+    /// Inflict random faults on a busy cluster, and check every promise throughout.
+    Chaos {
+        #[arg(long, default_value_t = 1)]
+        seed: u64,
+        #[arg(long, default_value_t = 50)]
+        faults: usize,
+        /// Break enforcement on purpose, to see the judge catch it.
+        #[arg(long)]
+        sabotage: bool,
+    },
     /// A cluster with the chart installed, to try things on.
     #[command(subcommand)]
     Cluster(ClusterTask),
-    /// Build the image, into target/dist.
+    /// Write the image, the chart, the plugin and their checksums to target/dist.
+    Package,
+    /// Build only the image, into target/dist.
     Image,
-    /// Write the CRDs into the chart.
+    /// Write the CRDs into the chart, and the chart into deploy/manifests.
     Crds,
     /// Pack the hardware checks for a GPU machine with no network and no cargo, into target/gpu-kit.
     GpuKit,
@@ -81,13 +95,31 @@ fn run(task: Task) -> anyhow::Result<ExitCode> {
             build()?;
             Command::new(workspace().join("target/release/bench")).args(names).run()?;
         }
+        Task::Chaos { seed, faults, sabotage } => {
+            let (cluster, mut table) = (start_bare(build()?, &chaos::plan("chaos"))?, Table::default());
+            chaos::prepare(&cluster)?;
+            if sabotage {
+                chaos::sabotage(&cluster)?;
+            }
+            chaos::run(
+                &cluster,
+                &chaos::Options { seed, faults, watchdog_delay: Duration::from_secs(3) },
+                &mut table,
+            )?;
+            table.conclude()?;
+        }
         Task::Cluster(task) => return cluster(task),
+        Task::Package => {
+            let folder = workspace().join("target/dist");
+            Assets::in_workspace().build(false)?.package(&folder)?;
+            println!("The package is in {}", folder.display());
+        }
         Task::Image => {
             let archive = workspace().join("target/dist/aliquot-image.tar");
             testbed::build_product(&archive)?;
             println!("Wrote {} to {}", aliquot_image::NAME, archive.display());
         }
-        Task::Crds => cargo("test --release --workspace --test chart").env("REWRITE_CRDS", "1").run()?,
+        Task::Crds => generate::write()?,
         Task::GpuKit => kit::pack()?,
         Task::GpuCheck { kit, names } => hardware::run(Assets::at(kit), &names)?,
     }
@@ -130,6 +162,12 @@ fn build() -> anyhow::Result<Assets> {
 
 /// Starts a cluster and installs the chart.
 fn start(assets: Assets, plan: &Plan) -> anyhow::Result<Cluster> {
+    let cluster = start_bare(assets, plan)?;
+    eprintln!("Installing the chart");
+    cluster.install(&[]).map(|()| cluster)
+}
+
+fn start_bare(assets: Assets, plan: &Plan) -> anyhow::Result<Cluster> {
     // The cluster would end with this process anyway. This way it is gone before the prompt comes back.
     let (found_with, folder) = (assets.clone(), plan.folder.clone());
     ctrlc::set_handler(move || {
@@ -137,8 +175,5 @@ fn start(assets: Assets, plan: &Plan) -> anyhow::Result<Cluster> {
         std::process::exit(130);
     })?;
     eprintln!("Starting a cluster with {}", plan.gpus.description());
-    let cluster = Cluster::start(assets, plan)?;
-    eprintln!("Installing the chart");
-    cluster.install(&[])?;
-    Ok(cluster)
+    Cluster::start(assets, plan)
 }

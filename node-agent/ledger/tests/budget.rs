@@ -4,7 +4,7 @@
 use std::{
     ffi::{CStr, CString},
     fs::{self, File},
-    os::fd::AsRawFd,
+    os::{fd::AsRawFd, unix::fs::FileExt},
     sync::{
         Barrier,
         atomic::{AtomicU64, Ordering::SeqCst},
@@ -12,7 +12,8 @@ use std::{
     thread,
 };
 
-use aliquot_ledger::{Gpu, LEDGER_SIZE, LIMITS_SIZE, Ledger, Limits, Notices, Paths, Refusal, Tag};
+use aliquot_ledger::{Context, Gpu, LEDGER_SIZE, LIMITS_SIZE, Ledger, Limits, Notices, Paths, Refusal, Tag};
+use proptest::{collection::vec, prelude::*};
 
 struct Container {
     folder: tempfile::TempDir,
@@ -209,4 +210,50 @@ fn a_ledger_full_of_garbage_heals() {
     let mut process = container.process();
     process.charge(gpu(), 100).unwrap();
     assert_eq!(process.charge(gpu(), 1), Err(Refusal::OverLimit));
+}
+
+proptest! {
+    /// Each step is a process, a GPU, a size, and whether to charge it, release it or die.
+    #[test]
+    fn the_ledger_agrees_with_plain_sums(steps in vec((0..4_usize, 0..2_u32, 1..60_u64, 0..6_u8), 1..40)) {
+        let container = Container::with_limit(100);
+        let mut processes: Vec<_> = (0..4).map(|_| (container.process(), [0; 2])).collect();
+        for (who, instance, bytes, action) in steps {
+            let (gpu, index) = (Gpu::new(instance).unwrap(), instance as usize);
+            let used: u64 = processes.iter().map(|(_, held)| held[index]).sum();
+            let (ledger, held) = &mut processes[who];
+            prop_assert_eq!(ledger.used(gpu), used);
+            match action {
+                0 => processes[who] = (container.process(), [0; 2]),
+                1 => {
+                    ledger.release(gpu, bytes);
+                    held[index] = held[index].saturating_sub(bytes);
+                }
+                _ => {
+                    let fits = used + bytes <= 100;
+                    prop_assert_eq!(ledger.charge(gpu, bytes).is_ok(), fits);
+                    held[index] += if fits { bytes } else { 0 };
+                }
+            }
+        }
+    }
+
+    /// The places are those of the counts at the start, of the first slots and blocks, and of the first contexts.
+    #[test]
+    fn a_ledger_that_a_tenant_has_scribbled_on_grants_no_more_than_the_limit_and_is_read_in_bounds(
+        scribbles in vec((prop_oneof![0..100_u64, 262_400..262_500_u64, 524_592..524_800_u64], vec(any::<u8>(), 1..16)), 1..8),
+    ) {
+        let container = Container::with_limit(100);
+        let file = File::options().read(true).write(true).open(container.folder.path().join("ledger"))?;
+        for (offset, bytes) in scribbles {
+            file.write_all_at(&bytes, offset)?;
+        }
+        let reads = AtomicU64::new(0);
+        let read = |bytes: &mut [u8], offset| {
+            reads.fetch_add(bytes.len() as u64, SeqCst);
+            file.read_exact_at(bytes, offset).ok()
+        };
+        prop_assert!(Context::read_all(read).count() <= 4096 && reads.load(SeqCst) <= 65_540);
+        prop_assert!(container.process().charge(gpu(), 101).is_err());
+    }
 }

@@ -116,6 +116,11 @@ impl Adjustment {
         self.hooks.get_or_insert_default().create_runtime.push(hook);
     }
 
+    /// The hook runs once the container's processes have ended.
+    pub fn after_stop(&mut self, hook: Hook) {
+        self.hooks.get_or_insert_default().poststop.push(hook);
+    }
+
     /// containerd 1.7 ignores this.
     pub fn add_cdi_device(&mut self, name: String) {
         self.cdi_devices.push(CdiDevice { name });
@@ -150,6 +155,8 @@ struct CdiDevice {
 struct Hooks {
     #[prost(message, repeated, tag = "2")]
     create_runtime: Vec<Hook>,
+    #[prost(message, repeated, tag = "6")]
+    poststop: Vec<Hook>,
 }
 
 #[derive(Message)]

@@ -11,6 +11,12 @@ pub use session::{Identity, serve};
 
 /// The runtime waits about 2 s for an answer and then goes on without the plugin, so no method may block.
 pub trait Plugin {
+    /// Comes before each part of [`Self::synchronize`], when the runtime is creating no container.
+    /// An error ends the connection.
+    fn prepare(&mut self) -> Result<(), String> {
+        Ok(())
+    }
+
     /// Everything that exists on the node. It comes once for each connection, before any other call.
     fn synchronize(&mut self, pods: Vec<Pod>, containers: Vec<Container>);
 
@@ -27,6 +33,8 @@ pub enum Error {
     Closed,
     #[error("the runtime refused the plugin: {0}")]
     Refused(String),
+    #[error("{0}")]
+    Unprepared(String),
     #[error("the runtime announced a message of {0} bytes, which is more than NRI allows")]
     Oversized(usize),
     #[error("the runtime sent a malformed message: {0}")]

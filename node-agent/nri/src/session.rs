@@ -73,6 +73,7 @@ fn answer(
             ConfigureResponse { event_mask: events.map(|event| 1 << (event - 1)).sum() }.encode_to_vec()
         }
         "Synchronize" => {
+            plugin.prepare().map_err(Error::Unprepared)?;
             inventory.more = false;
             inventory.merge(&*request.payload)?;
             let more = inventory.more;

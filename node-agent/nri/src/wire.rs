@@ -133,6 +133,10 @@ fn within_limit(length: usize) -> Result<usize, Error> {
 
 #[cfg(test)]
 mod tests {
+    use std::io::Cursor;
+
+    use proptest::{collection::vec, prelude::*};
+
     use super::*;
 
     async fn receive_from(bytes: &[u8]) -> Result<Received, Error> {
@@ -144,6 +148,39 @@ mod tests {
 
     fn frame(channel: u32, bytes: &[u8]) -> Vec<u8> {
         [&channel.to_be_bytes(), &u32::try_from(bytes.len()).unwrap().to_be_bytes(), bytes].concat()
+    }
+
+    fn block_on<T>(work: impl Future<Output = T>) -> T {
+        tokio::runtime::Builder::new_current_thread().build().unwrap().block_on(work)
+    }
+
+    proptest! {
+        #[test]
+        fn messages_arrive_whole_and_in_order_however_they_are_cut_into_frames(
+            bodies in vec(vec(any::<u8>(), 0..300), 1..5),
+            cut in 1..400_usize,
+        ) {
+            let message = |body: &Vec<u8>| {
+                [&u32::try_from(body.len()).unwrap().to_be_bytes()[..], &[0, 0, 0, 7, 1, 0], body].concat()
+            };
+            let stream: Vec<_> = bodies.iter().flat_map(message).collect();
+            let frames: Vec<_> = stream.chunks(cut).flat_map(|part| [frame(1, part), frame(9, part)].concat()).collect();
+            let mut wire = Wire::new(Cursor::new(frames));
+            for body in bodies {
+                prop_assert_eq!(block_on(wire.receive())?.body, body);
+            }
+            prop_assert!(matches!(block_on(wire.receive()), Err(Error::Closed)));
+        }
+
+        #[test]
+        fn noise_gives_no_more_than_was_sent_and_then_an_error(noise in vec(prop_oneof![4 => Just(0), 2 => 0..3_u8, 1 => any::<u8>()], 0..200)) {
+            let sent = [frame(1, &noise), noise].concat();
+            let (mut left, mut wire) = (sent.len(), Wire::new(Cursor::new(sent)));
+            while let Ok(received) = block_on(wire.receive()) {
+                prop_assert!(TTRPC_HEADER + received.body.len() <= left);
+                left -= TTRPC_HEADER + received.body.len();
+            }
+        }
     }
 
     #[tokio::test]

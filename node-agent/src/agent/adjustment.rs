@@ -26,6 +26,11 @@ pub(super) fn plan(
     files: &ContainerFiles,
     mps: Option<&Access>,
 ) -> anyhow::Result<Adjustment> {
+    if let Some(rival) = rival(container) {
+        bail!(
+            "{rival} is already acting on this container; take that off the pod or the node, or remove the fraction"
+        );
+    }
     if let Some(mount) =
         container.mounts.iter().find(|mount| Path::new(&mount.destination).starts_with(CONTAINER_FOLDER))
     {
@@ -60,14 +65,28 @@ pub(super) fn plan(
         bind(&mps.mount, MPS_FOLDER, false);
         args.extend(mps.supervisor.iter().map(|folder| format!("--mps={}", folder.display())));
     }
-    let path = args.first().cloned().unwrap_or_default();
-    adjustment.before_start(Hook {
-        path,
-        args,
-        env: vec![],
-        timeout: hook::DEADLINE.as_secs().try_into().ok(),
-    });
+    adjustment.before_start(hook(args));
+    let stopped = format!("--stopped={}", files.folder.display());
+    adjustment.after_stop(hook([&files.hook_command[..], &[stopped]].concat()));
     Ok(adjustment)
+}
+
+fn hook(args: Vec<String>) -> Hook {
+    let (path, timeout) = (args.first().cloned().unwrap_or_default(), hook::DEADLINE.as_secs());
+    Hook { path, args, env: vec![], timeout: timeout.try_into().ok() }
+}
+
+/// Whatever else has been put in the container to limit its GPU memory.
+pub(super) fn rival(container: &Container) -> Option<&'static str> {
+    container.mounts.iter().find_map(|mount| {
+        if Path::new(&mount.destination).ends_with("libvgpu.so") {
+            Some("HAMi's library")
+        } else {
+            let is_nvidias =
+                Path::new(&mount.source).starts_with("/run/nvidia-mps") && has_limit_variable(container);
+            is_nvidias.then_some("NVIDIA's GPU Fractioning Operator")
+        }
+    })
 }
 
 /// Variables say nothing here: NVIDIA's CDI specs add some of the same names. Of the mount's source only the
@@ -93,7 +112,11 @@ pub(super) fn has_guard(container: &Container) -> bool {
 }
 
 pub(super) fn has_driver_limit(container: &Container) -> bool {
-    was_applied(container) && values_of(container, LIMIT_VARIABLE).any(|value| !value.is_empty())
+    was_applied(container) && has_limit_variable(container)
+}
+
+fn has_limit_variable(container: &Container) -> bool {
+    values_of(container, LIMIT_VARIABLE).any(|value| !value.is_empty())
 }
 
 fn values_of<'a>(container: &'a Container, name: &'a str) -> impl Iterator<Item = &'a str> {
@@ -145,6 +168,7 @@ mod tests {
     fn adjust(mode: ComputeMode, gpus: &[&str], container: &Container) -> anyhow::Result<Adjustment> {
         let gpus = gpus.iter().map(|gpu| gpu.parse().unwrap()).collect();
         let files = ContainerFiles {
+            folder: "/node".into(),
             shared: "/node/shared".into(),
             preload: "/node/preload".into(),
             hook_command: vec![],

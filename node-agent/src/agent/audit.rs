@@ -47,7 +47,7 @@ fn audit(node: &mut Node) {
 pub(super) fn explain(node: &Node, id: &str, name: &str) -> String {
     match reprieve(node, id) {
         Some(why) => format!(
-            "container {name} runs without its GPU memory limit, and is left running because {why}; restart \
+            "container {name} runs without a GPU memory limit from Aliquot, and is left running because {why}; restart \
              it to apply the limit"
         ),
         None => format!(
@@ -57,12 +57,14 @@ pub(super) fn explain(node: &Node, id: &str, name: &str) -> String {
     }
 }
 
-fn reprieve(node: &Node, id: &str) -> Option<&'static str> {
-    if node.record.older_containers.as_ref().is_none_or(|older| older.contains(id)) {
-        Some("it is older than this installation of Aliquot")
+fn reprieve(node: &Node, id: &str) -> Option<String> {
+    if let Some(rival) = node.tenants.get(id).and_then(|tenant| tenant.rival) {
+        Some(format!("{rival} is acting on it"))
+    } else if node.record.older_containers.as_ref().is_none_or(|older| older.contains(id)) {
+        Some("it is older than this installation of Aliquot".into())
     } else if node.record.settings.is_none_or(|settings| settings.retroactive_enforcement == Response::Report)
     {
-        Some("retroactiveEnforcement is off")
+        Some("retroactiveEnforcement is off".into())
     } else {
         None
     }

@@ -4,6 +4,7 @@ use std::{
     collections::{BTreeMap, VecDeque},
     fs::{self, Permissions},
     os::unix::fs::PermissionsExt,
+    path::Path,
     time::Duration,
 };
 
@@ -28,6 +29,7 @@ use crate::{
 };
 
 const LONGEST_REQUEST: u64 = 8192;
+const SOCKET_CHECK: Duration = Duration::from_secs(2);
 const CONCURRENT_HOOKS: usize = 16;
 /// The runtime is waiting for us meanwhile, and removes the cgroup next.
 const RELEASE_DEADLINE: Duration = Duration::from_millis(100);
@@ -35,10 +37,26 @@ const RELEASE_DEADLINE: Duration = Duration::from_millis(100);
 /// The hook asks the agent rather than load NVML itself, because a containerized driver's library is not on the node.
 pub(super) async fn answer_hooks(agent: &Agent) -> anyhow::Result<()> {
     let socket = agent.node.lock().store.agent_socket();
-    files::ignore_missing(fs::remove_file(&socket))?;
+    let until_deleted = async || {
+        // Its folder is put back by the upkeep.
+        while socket.exists() || !socket.with_file_name("").exists() {
+            tokio::time::sleep(SOCKET_CHECK).await;
+        }
+    };
+    loop {
+        tokio::select! {
+            biased;
+            result = listen(agent, &socket) => return result,
+            () = until_deleted() => {}
+        }
+    }
+}
+
+async fn listen(agent: &Agent, socket: &Path) -> anyhow::Result<()> {
+    files::ignore_missing(fs::remove_file(socket))?;
     let listener =
-        UnixListener::bind(&socket).with_context(|| format!("cannot listen at {}", socket.display()))?;
-    fs::set_permissions(&socket, Permissions::from_mode(0o600))?;
+        UnixListener::bind(socket).with_context(|| format!("cannot listen at {}", socket.display()))?;
+    fs::set_permissions(socket, Permissions::from_mode(0o600))?;
     let hooks = stream::repeat(()).then(|()| listener.accept());
     let answer = |(mut hook, _): (UnixStream, _)| async move {
         let result = set_first_limit(agent, &mut hook).await;

@@ -1,30 +1,57 @@
-//! Copies the hook to the node.
+//! The hook is this program. It runs on the node, whose glibc may be older, so its loader and libraries go with it.
 
-use std::{collections::BTreeSet, fs, io, path::Path};
+use std::{
+    collections::BTreeSet,
+    fs, io,
+    path::{Path, PathBuf},
+};
 
 use anyhow::Context;
 
 use crate::files;
 
-/// The hook is this program. It runs on the node, whose glibc may be older, so its loader and libraries go with it.
-/// Returns the command that starts it.
-pub(super) fn install_hook(folder: &Path) -> anyhow::Result<Vec<String>> {
-    files::make_folder(folder)?;
-    let (maps, program) = (fs::read_to_string("/proc/self/maps")?, std::env::current_exe()?);
-    let mapped: BTreeSet<_> =
-        maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..]))).collect();
-    let copy = |source: &Path| {
-        let destination = folder.join(source.file_name().unwrap_or_default());
-        files::install(source, &destination).map(|()| destination.display().to_string())
-    };
-    let libraries = mapped
-        .into_iter()
-        .filter(|path| path.to_string_lossy().contains(".so"))
-        .map(copy)
-        .collect::<io::Result<Vec<_>>>()?;
-    let loader = libraries
-        .into_iter()
-        .find(|path| path.contains("/ld-linux"))
-        .context("this program has no loader")?;
-    Ok(vec![loader, "--library-path".into(), folder.display().to_string(), copy(&program)?, "hook".into()])
+pub(super) struct HookFiles {
+    program: PathBuf,
+    loader: PathBuf,
+    /// The loader is one of them.
+    libraries: BTreeSet<PathBuf>,
+}
+
+impl HookFiles {
+    /// To be called before NVML is loaded, which the hook does not need.
+    pub(super) fn of_this_program() -> anyhow::Result<Self> {
+        let maps = fs::read_to_string("/proc/self/maps")?;
+        let paths =
+            maps.lines().filter_map(|line| line.get(line.find('/')?..)).filter(|path| path.contains(".so"));
+        let loader =
+            paths.clone().find(|path| path.contains("/ld-linux")).context("this program has no loader")?;
+        Ok(Self {
+            program: std::env::current_exe()?,
+            loader: loader.into(),
+            libraries: paths.map(Into::into).collect(),
+        })
+    }
+
+    pub(super) fn install(&self, folder: &Path) -> io::Result<()> {
+        files::make_folder(folder)?;
+        self.libraries
+            .iter()
+            .chain([&self.program])
+            .try_for_each(|source| files::install(source, &copy_in(folder, source)))
+    }
+
+    pub(super) fn command(&self, folder: &Path) -> Vec<String> {
+        let words = [
+            copy_in(folder, &self.loader),
+            "--library-path".into(),
+            folder.into(),
+            copy_in(folder, &self.program),
+            "hook".into(),
+        ];
+        words.iter().map(|word| word.display().to_string()).collect()
+    }
+}
+
+fn copy_in(folder: &Path, source: &Path) -> PathBuf {
+    folder.join(source.file_name().unwrap_or_default())
 }

@@ -2,6 +2,7 @@
 
 mod adjustment;
 mod audit;
+mod charge;
 mod compute;
 mod driver_limits;
 mod events;
@@ -21,17 +22,25 @@ mod sanctions;
 mod status;
 mod store;
 mod under_mps;
+mod uninstall;
+mod upkeep;
 mod usage;
 mod watchdog;
 
-use std::{path::PathBuf, sync::Arc};
+use std::{convert::Infallible, path::PathBuf, sync::Arc};
 
 use aliquot_crds::annotations::DEFAULT_PREFIX;
 use anyhow::Context;
 use axum::{Json, routing::get};
-use tokio::signal::unix::{SignalKind, signal};
+use k8s_openapi::api::core::v1::Event;
+use kube::Client;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::mpsc,
+};
 
 use self::{
+    charge::{Charge, HAND_OVER},
     events::Events,
     node::{Node, Shared},
     nvml::NvmlThread,
@@ -81,44 +90,77 @@ pub(crate) struct Options {
 /// What each task is given.
 struct Agent {
     options: Options,
+    charge: Charge,
     node: Shared,
     nvml: NvmlThread,
     meter: Meter,
 }
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
-    let client = kube::Client::try_default().await.context("cannot find the Kubernetes API server")?;
+    let client = Client::try_default().await.context("cannot find the Kubernetes API server")?;
+    let (stop, mut hand_over) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::from_raw(HAND_OVER.as_raw()))?);
     let (events, outbox) = Events::new(&options.node_name);
-    let node = Shared::new(Node::load(Store::open(&options.state_folder, &options.guard)?, events)?);
-    let agent = Arc::new(Agent { options, node, nvml: NvmlThread::start()?, meter: Meter::default() });
+    let agent = Arc::new(Agent {
+        charge: Charge::open(&options.state_folder)?,
+        node: Shared::new(Node::new(Store::at(&options.state_folder)?, events)),
+        nvml: NvmlThread::start()?,
+        meter: Meter::default(),
+        options,
+    });
+    agent.try_for_charge()?;
 
-    let probed = agent.clone();
+    let life = async {
+        tokio::select! {
+            result = plugin::run(&agent) => result?,
+            result = pods::run(&agent, client.clone()) => result?,
+            never = nvml::keep_inventory(&agent) => match never {},
+            result = Box::pin(act_on_the_node(&agent, client.clone(), outbox)) => result?,
+            _ = hand_over.recv() => tracing::info!("handing over to a new agent"),
+        }
+        agent.charge.release();
+        // If it exited now, the kubelet would start it again, and it would take the node back.
+        agent.charge.until_vacant().await;
+        anyhow::Ok(())
+    };
+    tokio::select! {
+        result = life => result,
+        result = answer_probes(agent.clone()) => result,
+        result = uninstall::until_stopped(&agent, client.clone(), stop) => result,
+    }
+}
+
+/// The tasks that only the agent in charge may run.
+async fn act_on_the_node(
+    agent: &Arc<Agent>,
+    client: Client,
+    outbox: mpsc::Receiver<Event>,
+) -> anyhow::Result<()> {
+    agent.wait_for_charge().await?;
+    let never: Infallible = tokio::select! {
+            result = driver_limits::answer_hooks(agent) => return result,
+            result = status::run(agent, client.clone()) => return result,
+            result = events::send(outbox, client) => return result,
+            never = metrics::serve(agent.clone()) => never,
+            never = proof::run(agent) => never,
+            never = resize::run(agent) => never,
+            never = compute::run(agent) => never,
+            never = compute::keep_survey(agent) => never,
+            never = under_mps::run(agent) => never,
+            never = under_mps::detach_departing(agent) => never,
+            never = audit::run(agent) => never,
+            never = patrol::run(agent) => never,
+    never = upkeep::run(agent) => never,
+        };
+    match never {}
+}
+
+async fn answer_probes(agent: Arc<Agent>) -> anyhow::Result<()> {
+    let (address, probed) = (format!(":{}", agent.options.readiness_port), agent.clone());
     let check = move || {
         let verdict = probed.node.lock().readiness();
         if verdict.reason.is_good() { Ok(()) } else { Err(verdict.message) }
     };
-    let asked = agent.clone();
-    let usage = async move || Json(asked.meter.read(&asked).await);
-    let routes = http::probes(check).route(aliquot_crds::usage::PATH, get(usage));
-    let address = format!(":{}", agent.options.readiness_port);
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        result = plugin::run(&agent) => result,
-        result = driver_limits::answer_hooks(&agent) => result,
-        result = pods::run(&agent, client.clone()) => result,
-        result = status::run(&agent, client.clone()) => result,
-        result = events::send(outbox, client) => result,
-        result = http::serve(&address, routes) => result,
-        never = metrics::serve(agent.clone()) => match never {},
-        never = nvml::keep_inventory(&agent) => match never {},
-        never = proof::run(&agent) => match never {},
-        never = resize::run(&agent) => match never {},
-        never = compute::run(&agent) => match never {},
-        never = compute::keep_survey(&agent) => match never {},
-        never = under_mps::run(&agent) => match never {},
-        never = under_mps::detach_departing(&agent) => match never {},
-        never = audit::run(&agent) => match never {},
-        never = patrol::run(&agent) => match never {},
-        _ = terminate.recv() => Ok(()),
-    }
+    let usage = async move || Json(agent.meter.read(&agent).await);
+    http::serve(&address, http::probes(check).route(aliquot_crds::usage::PATH, get(usage))).await
 }

@@ -2,6 +2,7 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
+    path::Path,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
@@ -67,6 +68,9 @@ pub(super) struct Tenant {
     pub(super) pid: u32,
     /// False if the runtime created it without asking us.
     pub(super) adjusted: bool,
+    /// What else is acting on it.
+    pub(super) rival: Option<&'static str>,
+    pub(super) has_lost_its_files: bool,
     pub(super) guard_sizes_slices: bool,
     pub(super) refusals_seen: u64,
     pub(super) claims_seen: u64,
@@ -104,10 +108,10 @@ pub(super) enum Departure {
 }
 
 impl Node {
-    pub(super) fn load(store: Store, events: Events) -> anyhow::Result<Self> {
-        Ok(Self {
-            record: store.load_record(),
-            grants: store.load_grants()?,
+    pub(super) fn new(store: Store, events: Events) -> Self {
+        Self {
+            record: NodeRecord::default(),
+            grants: BTreeMap::new(),
             store,
             events,
             tenants: BTreeMap::new(),
@@ -120,7 +124,14 @@ impl Node {
             survey_obstacle: None,
             unaccounted_memory: None,
             mps: mps::Status::default(),
-        })
+        }
+    }
+
+    /// Puts this release's programs on the node, and reads what the last agent left.
+    pub(super) fn load(&mut self, guard: &Path) -> anyhow::Result<()> {
+        self.store.install(guard)?;
+        (self.record, self.grants) = (self.store.load_record(), self.store.load_grants()?);
+        Ok(())
     }
 
     /// The GPUs, if they are of a kind on which a limit can hold.
@@ -182,6 +193,10 @@ impl Node {
         if self.record != before {
             log_failure(self.store.save_record(&self.record));
         }
+    }
+
+    pub(super) fn remove_stray_folders(&self) -> anyhow::Result<()> {
+        self.store.remove_all_but(self.grants.keys().chain(self.tenants.values().map(|tenant| &tenant.key)))
     }
 
     /// Drops the grants for which `ended` is true, with their files.

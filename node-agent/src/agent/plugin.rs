@@ -17,12 +17,14 @@ use super::{
     notices, under_mps,
 };
 
-const IDENTITY: Identity = Identity { name: "aliquot", index: "10" };
+/// Late in the order, so that it sees what other plugins have done.
+const IDENTITY: Identity = Identity { name: "aliquot", index: "90" };
 
 /// Stays connected to the runtime, through its restarts.
 pub(super) async fn run(mut agent: &Agent) -> anyhow::Result<()> {
     let mut backoff = agent.options.backoff.clone();
     loop {
+        agent.wait_until_fit().await;
         let started = Instant::now();
         let problem = match UnixStream::connect(&agent.options.nri_socket).await {
             Ok(stream) => {
@@ -49,6 +51,10 @@ pub(super) async fn run(mut agent: &Agent) -> anyhow::Result<()> {
 }
 
 impl Plugin for &Agent {
+    fn prepare(&mut self) -> Result<(), String> {
+        self.take_over().map_err(|error| format!("{error:#}"))
+    }
+
     fn synchronize(&mut self, pods: Vec<Pod>, containers: Vec<Container>) {
         tracing::info!(pods = pods.len(), containers = containers.len(), "connected to NRI");
         self.node.update(|node| {
@@ -61,11 +67,7 @@ impl Plugin for &Agent {
                     self.adopt(node, pod, container);
                 }
             }
-            log_failure(
-                node.store.remove_all_but(
-                    node.grants.keys().chain(node.tenants.values().map(|tenant| &tenant.key)),
-                ),
-            );
+            log_failure(node.remove_stray_folders());
             node.nri = Ok(());
         });
     }
@@ -226,7 +228,14 @@ impl Agent {
 
 fn tenant(pod: &Pod, container: &Container, adjusted: bool) -> Tenant {
     let key = GrantKey::new(pod, &container.name);
-    Tenant { key, sandbox_id: pod.id.clone(), pid: container.pid, adjusted, ..Tenant::default() }
+    Tenant {
+        key,
+        sandbox_id: pod.id.clone(),
+        pid: container.pid,
+        adjusted,
+        rival: adjustment::rival(container),
+        ..Tenant::default()
+    }
 }
 
 /// The sandbox's annotations may be from before a resize. The limits file knows better if it has survived, and the

@@ -152,12 +152,15 @@ fn report(node: &Node, grant: &Grant) -> gpu_node::Grant {
         ..
     } = grant.clone();
     let unadjusted = node.tenants.iter().find(|(_, tenant)| !tenant.adjusted && tenant.key == grant.key);
-    let unenforced = unadjusted.map(|(id, _)| audit::explain(node, id, &container));
+    let running = node.tenants.values().find(|tenant| tenant.adjusted && tenant.key == grant.key);
+    let lost = running.filter(|tenant| tenant.has_lost_its_files).map(|_| {
+        format!("the node's files of container {container} were deleted, so only the watchdog holds its new processes; restart it")
+    });
+    let unenforced = unadjusted.map(|(id, _)| audit::explain(node, id, &container)).or(lost);
     let lowered =
         "new allocations are held to the limit; what the container holds above it stays until it frees it";
     let remark =
         shortfall.or_else(|| grant.tolerated.filter(|_| unenforced.is_none()).map(|_| lowered.into()));
-    let running = node.tenants.values().find(|tenant| tenant.adjusted && tenant.key == grant.key);
     let compute = running.map(|tenant| compute::describe(node, tenant, grant)).unwrap_or_default();
     gpu_node::Grant {
         namespace,

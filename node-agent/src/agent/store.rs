@@ -19,15 +19,19 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     grant::{Grant, GrantKey},
-    hook_install::install_hook,
+    hook_install::HookFiles,
     node::NodeRecord,
 };
-use crate::files::{self, ignore_missing};
+use crate::{
+    files::{self, ignore_missing},
+    leftovers::{self, GRANTS},
+};
 
 /// In a grant's folder, the part that its container mounts.
 pub(super) const SHARED_FOLDER: &str = "shared";
 const GRANT_FILE: &str = "grant.json";
 const RECORD_FILE: &str = "node.json";
+const HOOK: &str = "hook";
 const OPEN_GATE: &str = "open-gate";
 const FORMAT: u32 = 1;
 
@@ -40,11 +44,12 @@ struct Stored<T> {
 
 pub(super) struct Store {
     root: PathBuf,
-    hook_command: Vec<String>,
+    hook: HookFiles,
 }
 
 /// The node's paths of what one container needs.
 pub(super) struct ContainerFiles {
+    pub(super) folder: PathBuf,
     pub(super) shared: PathBuf,
     pub(super) preload: PathBuf,
     pub(super) hook_command: Vec<String>,
@@ -52,8 +57,14 @@ pub(super) struct ContainerFiles {
 }
 
 impl Store {
-    pub(super) fn open(root: &Path, guard: &Path) -> anyhow::Result<Self> {
-        files::make_folder(&root.join("grants"))
+    pub(super) fn at(root: &Path) -> anyhow::Result<Self> {
+        Ok(Self { root: root.into(), hook: HookFiles::of_this_program()? })
+    }
+
+    pub(super) fn install(&self, guard: &Path) -> anyhow::Result<()> {
+        let root = &self.root;
+        leftovers::unmark(root)
+            .and_then(|()| files::make_folder(&root.join(GRANTS)))
             .with_context(|| format!("cannot write to {}", root.display()))?;
         // Running containers have their own links to the libraries, so replacing these leaves them the old ones.
         for (source, name) in [(guard, GUARD_FILE), (&guard.with_file_name(PARTITION_FILE), PARTITION_FILE)] {
@@ -61,8 +72,7 @@ impl Store {
                 .with_context(|| format!("cannot copy {} to the node", source.display()))?;
         }
         files::make_folder(&root.join(OPEN_GATE).join(gate::INNER_NAME))?;
-        let hook_command = install_hook(&root.join("hook")).context("cannot copy the hook to the node")?;
-        Ok(Self { root: root.into(), hook_command })
+        self.hook.install(&root.join(HOOK)).context("cannot copy the hook to the node")
     }
 
     pub(super) fn load_record(&self) -> NodeRecord {
@@ -71,7 +81,7 @@ impl Store {
     }
 
     pub(super) fn save_record(&self, record: &NodeRecord) -> anyhow::Result<()> {
-        write(&self.root.join(RECORD_FILE), record)
+        write_if_different(&self.root.join(RECORD_FILE), record)
     }
 
     /// The grants of an earlier run. One that cannot be read is rebuilt when the runtime names its container.
@@ -87,7 +97,8 @@ impl Store {
             write_empty_budget(&shared)?;
             files::write(&preload, 0o644, b"")?;
             if with_guard {
-                self.preload(&grant.key, GUARD_FILE).context("the guard is missing; restart the agent")?;
+                self.preload(&grant.key, GUARD_FILE)
+                    .context("the guard is missing from the node; the agent puts it back if it can")?;
             }
             if grant.compute.confines() { self.load_partition_library(&grant.key) } else { Ok(()) }
         };
@@ -97,7 +108,7 @@ impl Store {
 
     /// Has the container's new processes load it.
     pub(super) fn load_partition_library(&self, key: &GrantKey) -> anyhow::Result<()> {
-        self.preload(key, PARTITION_FILE).context("the partition library is missing; restart the agent")
+        self.preload(key, PARTITION_FILE).context("the partition library is missing from the node")
     }
 
     fn preload(&self, key: &GrantKey, library: &str) -> anyhow::Result<()> {
@@ -120,7 +131,24 @@ impl Store {
         limits.set_time_share(time_share.map(Share::ten_thousandths));
         let seats = grant.compute.seats.iter();
         limits.set_partitions(&seats.map(|(gpu, &seat)| (gpu.number(), seat.into())).collect::<Vec<_>>());
-        write(&self.folder(&grant.key)?.join(GRANT_FILE), grant)
+        write_if_different(&self.folder(&grant.key)?.join(GRANT_FILE), grant)
+    }
+
+    /// Writes again each file that does not say what it should.
+    pub(super) fn restore<'a>(
+        &self,
+        record: &NodeRecord,
+        grants: impl Iterator<Item = &'a Grant>,
+    ) -> anyhow::Result<()> {
+        for grant in grants {
+            let folder = self.folder(&grant.key)?;
+            files::make_folder(&folder)?;
+            write_if_different(&folder.join(GRANT_FILE), grant)?;
+        }
+        write_if_different(&self.root.join(RECORD_FILE), record)?;
+        [&self.root, &self.root.join(HOOK)]
+            .into_iter()
+            .try_for_each(|folder| Ok(files::remove_unfinished(folder)?))
     }
 
     pub(super) fn remove(&self, key: &GrantKey) -> anyhow::Result<()> {
@@ -137,10 +165,11 @@ impl Store {
 
     pub(super) fn files(&self, key: &GrantKey) -> anyhow::Result<ContainerFiles> {
         let folder = self.folder(key)?;
-        let (hook_command, agent_socket) = (self.hook_command.clone(), self.agent_socket());
+        let (hook_command, agent_socket) = (self.hook.command(&self.root.join(HOOK)), self.agent_socket());
         Ok(ContainerFiles {
             shared: folder.join(SHARED_FOLDER),
             preload: folder.join("ld.so.preload"),
+            folder,
             hook_command,
             agent_socket,
         })
@@ -152,7 +181,7 @@ impl Store {
     }
 
     pub(super) fn agent_socket(&self) -> PathBuf {
-        self.root.join("hook/agent.sock")
+        self.root.join(HOOK).join("agent.sock")
     }
 
     pub(super) fn limits(&self, key: &GrantKey) -> anyhow::Result<Limits> {
@@ -190,11 +219,11 @@ impl Store {
         // Any client of the runtime can make a sandbox, with any text for a UID.
         let name = format!("{}_{}", key.pod_uid, key.container);
         ensure!(!name.contains('/'), "{name:?} is not a pod UID and a container name");
-        Ok(self.root.join("grants").join(name))
+        Ok(self.root.join(GRANTS).join(name))
     }
 
     fn folders(&self) -> anyhow::Result<Vec<PathBuf>> {
-        let entries = fs::read_dir(self.root.join("grants"))
+        let entries = fs::read_dir(self.root.join(GRANTS))
             .and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         entries.with_context(|| format!("cannot list the grants in {}", self.root.display()))
     }
@@ -228,8 +257,11 @@ fn read<T: DeserializeOwned>(path: &Path) -> Option<T> {
     parse().inspect_err(|error| tracing::warn!("cannot read {}: {error:#}", path.display())).ok()
 }
 
-fn write(path: &Path, content: impl Serialize) -> anyhow::Result<()> {
+fn write_if_different(path: &Path, content: impl Serialize) -> anyhow::Result<()> {
     let text = serde_json::to_vec_pretty(&Stored { format: FORMAT, content })?;
+    if fs::read(path).is_ok_and(|stored| stored == text) {
+        return Ok(());
+    }
     files::write(path, 0o600, &text).with_context(|| format!("cannot write {}", path.display()))
 }
 
@@ -265,7 +297,9 @@ mod tests {
     fn store_in(root: &Path, guard: &str) -> Store {
         fs::write(root.join("shipped"), guard).unwrap();
         fs::write(root.join(PARTITION_FILE), "partition").unwrap();
-        Store::open(root, &root.join("shipped")).unwrap()
+        let store = Store::at(root).unwrap();
+        store.install(&root.join("shipped")).unwrap();
+        store
     }
 
     #[test]

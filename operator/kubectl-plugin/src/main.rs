@@ -14,7 +14,7 @@ mod why;
 
 use std::{io, process::ExitCode};
 
-use clap::{Parser, Subcommand};
+use clap::{Parser, Subcommand, error::ErrorKind};
 
 use crate::{cluster::Cluster, screen::Format};
 
@@ -56,7 +56,16 @@ async fn main() -> ExitCode {
     let outcome = if completion::is_asked_by_kubectl() {
         completion::answer_kubectl()
     } else {
-        run(Arguments::parse()).await
+        match Arguments::try_parse() {
+            Ok(arguments) => run(arguments).await,
+            Err(error) if error.kind() != ErrorKind::ValueValidation => error.exit(),
+            // Our own explanation makes this one long, and clap does not wrap it.
+            Err(error) => {
+                let text = error.to_string();
+                eprintln!("{}", screen::paragraph("", text.lines().next().unwrap_or_default()));
+                return ExitCode::from(2);
+            }
+        }
     };
     match outcome {
         Ok(true) => ExitCode::SUCCESS,

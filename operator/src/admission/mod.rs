@@ -6,7 +6,7 @@ mod registration;
 mod server;
 mod validation;
 
-pub(crate) use registration::{keep_registered, unregister};
+pub(crate) use registration::keep_registered;
 pub(crate) use server::Server;
 
 /// Of the Service, its Secret, and both webhook configurations.

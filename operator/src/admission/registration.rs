@@ -50,7 +50,7 @@ pub(crate) async fn keep_registered(client: Client, namespace: &str, lifetime: D
     cluster::drive(controller.run(reconcile, cluster::retry, Arc::new(context)).boxed()).await;
 }
 
-pub(crate) async fn unregister(client: Client) -> kube::Result<()> {
+async fn unregister(client: Client) -> kube::Result<()> {
     cluster::delete(&Api::<MutatingWebhookConfiguration>::all(client.clone()), NAME).await?;
     cluster::delete(&Api::<ValidatingWebhookConfiguration>::all(client), NAME).await
 }

@@ -66,8 +66,9 @@ pub(super) fn agent(spec: &ConfigSpec, gpu_operator: GpuOperator) -> Role {
         add_metrics(&mut container, metrics);
         volumes.extend(metrics.volumes.iter().cloned());
     }
-    // The gate holds new containers while an agent is replaced, so several nodes can go at once.
-    let update_strategy = json!({ "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": "10%" } });
+    // The new agent starts beside the old one and takes over from it, so the runtime is never without one.
+    let update_strategy =
+        json!({ "type": "RollingUpdate", "rollingUpdate": { "maxUnavailable": 0, "maxSurge": "10%" } });
     Role { container, pod: json!({ "volumes": volumes }), update_strategy }
 }
 

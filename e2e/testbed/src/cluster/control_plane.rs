@@ -44,6 +44,8 @@ pub(super) fn start(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
             "--authorization-mode=Node,RBAC",
             "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement",
             "--allow-privileged",
+            // Otherwise open watches hold up its end for a minute.
+            "--shutdown-send-retry-after",
             "--service-account-issuer=https://kubernetes.default.svc",
             "--service-account-key-file=cluster.crt",
             "--service-account-signing-key-file=cluster.key",

@@ -4,12 +4,14 @@
 
 mod control_plane;
 mod node;
+mod processes;
+mod product;
 
 use std::{
     ffi::OsStr,
     fs::{self, File},
     io::{BufRead, BufReader, Write},
-    os::unix::{fs::DirBuilderExt, process::CommandExt},
+    os::unix::{fs::DirBuilderExt, net::UnixStream, process::CommandExt},
     path::{Path, PathBuf},
     process::{ChildStdin, Command, Stdio},
 };
@@ -18,6 +20,7 @@ use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 
+pub use self::processes::Process;
 use crate::{Assets, Gpus, Run, gpus::SIMULATED_DEVICES, host, until};
 
 const NAMESPACES: &str = include_str!("../../cluster/namespaces.sh");
@@ -85,62 +88,6 @@ impl Cluster {
         members.lines().any(|member| member == init).then_some(cluster)
     }
 
-    /// Installs the chart with these arguments to Helm, and waits until KAI could place a pod on every node.
-    pub fn install(&self, arguments: &[&str]) -> anyhow::Result<()> {
-        let mut helm = self.command("helm");
-        helm.args(["upgrade", "--install", "aliquot", "--namespace=aliquot", "--create-namespace"]);
-        helm.arg(self.assets.path("chart")).args(arguments).read()?;
-        self.wait_until_ready()?;
-        // kubectl may have cached the list of resources while only some of the CRDs were served.
-        _ = fs::remove_dir_all(self.folder.join(".kube"));
-        Ok(())
-    }
-
-    pub fn wait_until_ready(&self) -> anyhow::Result<()> {
-        let ready = until("Aliquot is Ready", || {
-            let status = self.get("gpufractioningconfig/default")?;
-            let conditions = status["status"]["conditions"].as_array().context("the config has no status")?;
-            ensure!(
-                status["status"]["observedGeneration"] == status["metadata"]["generation"],
-                "the status is old"
-            );
-            self.check_admission(&status["spec"])?;
-            ensure!(
-                conditions[0]["status"] == "True" && conditions[1]["reason"] == "AllPodsReady",
-                "{conditions:?}"
-            );
-            self.kubectl("wait nodes --all --timeout=0 --for=condition=gpu-fractioning.nvidia.com/Ready")
-        });
-        ready.map(drop).map_err(|error| anyhow::anyhow!("{error:#}\n\n{}", self.diagnosis()))
-    }
-
-    /// Fails until every operator replica is up to date, and admission does what the config says.
-    fn check_admission(&self, config: &Value) -> anyhow::Result<()> {
-        let operator = self.get("deployment/aliquot-operator --namespace=aliquot")?;
-        let counts = ["replicas", "updatedReplicas", "readyReplicas"].map(|count| &operator["status"][count]);
-        ensure!(counts == [&operator["spec"]["replicas"]; 3], "the operator is rolling out");
-        let prefix = config["fractioningAgent"]["annotationPrefix"].as_str().unwrap_or_default();
-        let trial = format!(
-            "run trial --image=none --dry-run=server --output=json --annotations={prefix}trial.gpu-memory.limit=1Gi"
-        );
-        let (gated, admission) = (self.kubectl(&trial)?.contains("aliquot-gate"), &config["admission"]);
-        ensure!(
-            gated == (admission["enabled"] == true && admission["gate"] == true),
-            "admission is not as configured"
-        );
-        Ok(())
-    }
-
-    /// What Aliquot's own pods and objects say, for a failure's message.
-    pub fn diagnosis(&self) -> String {
-        let queries = [
-            "get pods,gpunodes --all-namespaces --output=wide",
-            "events --all-namespaces --types=Warning",
-            "logs --namespace=aliquot --selector=app.kubernetes.io/part-of=aliquot --prefix --tail=25",
-        ];
-        queries.map(|query| self.kubectl(query).unwrap_or_else(|error| error.to_string())).join("\n\n")
-    }
-
     /// Lets the cluster outlive this process.
     pub fn keep(mut self) -> anyhow::Result<()> {
         Ok(self.lifeline.take().map_or(Ok(()), |mut lifeline| lifeline.write_all(b"stay\n"))?)
@@ -195,6 +142,11 @@ impl Cluster {
         self.command("kubectl").args(arguments.split(' ')).read()
     }
 
+    /// Runs Helm in Aliquot's namespace, with arguments that hold no spaces.
+    pub fn helm(&self, arguments: &str) -> anyhow::Result<String> {
+        self.command("helm").arg("--namespace=aliquot").args(arguments.split(' ')).read()
+    }
+
     pub fn get(&self, arguments: &str) -> anyhow::Result<Value> {
         Ok(serde_json::from_str(&self.kubectl(&format!("get --output=json {arguments}"))?)?)
     }
@@ -203,34 +155,19 @@ impl Cluster {
         self.command("kubectl").args(["apply", "--filename=-"]).feed(manifest).map(drop)
     }
 
-    /// Sends a signal to one of the cluster's own programs, such as `containerd1` or `api-server`.
-    pub fn signal(&self, daemon: &str, signal: &str) -> anyhow::Result<()> {
-        let pid = fs::read_to_string(self.folder.join(format!("{daemon}.pid")))?;
-        self.command("busybox").args(["kill", "-s", signal, pid.trim()]).read().map(drop)
-    }
-
     /// Sends a request of e2e/sim/src/protocol.rs to the first node's simulated driver.
     pub fn ask_driver(&self, request: &Value) -> anyhow::Result<String> {
-        self.node_command(1, self.assets.path("sim/gpu-sim"))
-            .args(["ask", SIMULATED_DEVICES, &request.to_string()])
-            .read()
+        Ok(self.ask_driver_on(1, request)?.to_string())
     }
 
-    /// What the first node's agent answers at a port and path.
-    pub fn ask_agent(&self, port_and_path: &str) -> anyhow::Result<String> {
-        let selection =
-            "--selector=app.kubernetes.io/name=aliquot-agent --field-selector=spec.nodeName=node1";
-        let pod = self.kubectl(&format!(
-            "get pods --namespace=aliquot {selection} --output=jsonpath={{.items[0].metadata.name}}"
-        ))?;
-        let (port, path) = port_and_path.split_once('/').unwrap_or_default();
-        self.kubectl(&format!("get --raw=/api/v1/namespaces/aliquot/pods/{pod}:{port}/proxy/{path}"))
+    pub fn ask_driver_on(&self, node: u32, request: &Value) -> anyhow::Result<Value> {
+        let mut driver = UnixStream::connect(self.on_node(node, SIMULATED_DEVICES)?.join("nvidia-sim"))?;
+        driver.write_all(request.to_string().as_bytes())?;
+        Ok(serde_json::from_reader(BufReader::new(driver))?)
     }
 
     pub fn restart_containerd(&self, node: u32) -> anyhow::Result<()> {
-        let daemon = format!("containerd{node}");
-        self.signal(&daemon, "TERM")?;
-        until("containerd has stopped", || self.signal(&daemon, "0").err().context("it is still running"))?;
+        self.stop_daemon(&format!("containerd{node}"), "TERM")?;
         node::start_containerd(self, node)
     }
 
@@ -269,18 +206,6 @@ impl Cluster {
         command.args(["nsenter", "--target", &self.init, "--pid", "--net", "--mount", "--uts", "--ipc"]);
         command.arg(format!("--wdns={}", directory.display())).arg("--");
         command
-    }
-
-    /// Starts a program in the background, on a node or beside the control plane, with a log and a PID file.
-    pub fn daemon(&self, name: &str, node: Option<u32>, words: &[&str]) -> anyhow::Result<()> {
-        let setsid = node.map_or_else(|| self.command("setsid"), |node| self.node_command(node, "setsid"));
-        Self::detach(setsid, name, words)
-    }
-
-    fn detach(mut setsid: Command, name: &str, words: &[&str]) -> anyhow::Result<()> {
-        // The output closes only once the PID is on record, and `read` waits for that.
-        let script = r#"echo $$ >"$0.pid"; exec "$@" </dev/null >>"logs/$0.log" 2>&1"#;
-        setsid.args(["--fork", "sh", "-c", script, name]).args(words).read().map(drop)
     }
 
     fn write(&self, name: &str, content: &impl ToString) -> anyhow::Result<()> {

@@ -116,8 +116,9 @@ fn write_kubernetes_config(cluster: &Cluster, name: &str, address: &str) -> anyh
             "authentication": { "x509": { "clientCAFile": cluster.folder.join("authority.crt") } },
             "volumePluginDir": "/var/lib/kubelet/flex",
             "failSwapOn": false,
-        // There is no DNS; an address keeps the kubelet from warning of that on every pod.
-        "clusterDNS": ["10.96.0.10"],
+            "maxPods": 300,
+            // There is no DNS; an address keeps the kubelet from warning of that on every pod.
+            "clusterDNS": ["10.96.0.10"],
             // The cluster has no cgroup controllers, and may not lower OOM scores.
             "cgroupDriver": "cgroupfs",
             "cgroupsPerQOS": false,

@@ -14,7 +14,7 @@ mod time_shares;
 
 use std::process::Command;
 
-use anyhow::{Context, ensure};
+use anyhow::Context;
 use serde_json::json;
 use testbed::{Assets, Cluster, Gpus, HOST_IMAGE, Plan, PodPlan, Run, Table};
 
@@ -73,9 +73,8 @@ pub(crate) fn run(assets: Assets, names: &[String]) -> anyhow::Result<()> {
             table.row("the check ran to its end", "no", "yes", false);
         }
     }
-    println!("\nOn {description}\n\n{table}");
-    ensure!(table.all_passed(), "some checks failed");
-    Ok(())
+    println!("\nOn {description}");
+    table.conclude()
 }
 
 impl Rig {

@@ -1,6 +1,7 @@
 //! The guard between a program and a scripted driver.
 
 mod forms;
+mod noise;
 mod replay;
 
 use std::{

@@ -100,6 +100,8 @@ fn first(count: u32) -> u64 {
 
 #[cfg(test)]
 mod tests {
+    use proptest::{collection::vec, option, prelude::*};
+
     use super::*;
 
     const H100: Split = Split { groups: 15, group_sms: 8, left_over_sms: 12 };
@@ -130,6 +132,35 @@ mod tests {
             for (index, seat) in seats.iter().enumerate() {
                 let others = seats.iter().enumerate().filter(|other| other.0 != index);
                 assert!(others.map(|other| other.1.runs_on).all(|pieces| pieces & seat.reserved == 0));
+            }
+        }
+    }
+
+    proptest! {
+        /// In each step one of four containers is seated with some share, and its processes may then start or end.
+        #[test]
+        fn no_group_is_given_twice_or_while_its_last_owner_is_on_it(
+            (groups, left_over_sms) in (2..20_u32, prop_oneof![Just(0), Just(12)]),
+            steps in vec((0..4_usize, option::of(1..=100_u64), 0..3_u8), 1..60),
+        ) {
+            let (split, mut all) = (Split { groups, group_sms: 8, left_over_sms }, vec![(Occupant::default(), 0); 4]);
+            for (who, percent, processes) in steps {
+                let (own, in_use) = all.remove(who);
+                let (share, others): (_, Vec<_>) = (percent.map(|part| Share::of(part, 100)), all.iter().map(|other| other.0).collect());
+                let seat = reseat(split, share, own, &others);
+                let taken = all.iter().fold(0, |taken, (other, in_use)| taken | other.seat.reserved | in_use);
+                prop_assert_eq!((seat.reserved | seat.runs_on) & taken, 0);
+                prop_assert!(seat.runs_on != 0 || taken == 0, "with no pieces it would run on all");
+                prop_assert_eq!(seat.reserved & in_use, in_use);
+
+                let free = (split.reservable() & !taken).count_ones();
+                prop_assert_eq!(seat.own_groups().count_ones(), share.map_or(0, |share| split.groups_for(share).1.min(free)));
+                let (occupied, in_use) = match processes {
+                    0 => (0, 0),
+                    1 => (own.occupied | seat.runs_on, in_use | seat.own_groups()),
+                    _ => (own.occupied, in_use),
+                };
+                all.insert(who, (Occupant { seat, occupied }, in_use));
             }
         }
     }

@@ -11,10 +11,7 @@ mod notifications;
 use std::path::Path;
 
 use anyhow::{Context, bail};
-use gpu_sim::{
-    protocol::Request,
-    rm::{Client, HEAP_FREE, HEAP_SIZE, TOTAL_RAM},
-};
+use gpu_sim::rm::{Client, HEAP_FREE, HEAP_SIZE, TOTAL_RAM};
 
 fn main() -> anyhow::Result<()> {
     let arguments: Vec<String> = std::env::args().collect();
@@ -25,11 +22,6 @@ fn main() -> anyhow::Result<()> {
         ("nvidia-cuda-mps-server", _) => mps_server::run(),
         ("gpu-sim", ["serve", folder, machine]) => {
             daemon::serve(Path::new(folder), serde_json::from_str(machine)?)
-        }
-        ("gpu-sim", ["ask", folder, request]) => {
-            let answer =
-                serde_json::from_str::<Request>(request)?.send_to(&Path::new(folder).join("nvidia-sim"), &[]);
-            Ok(answer.map(|answer: serde_json::Value| println!("{answer}"))?)
         }
         _ => bail!("not simulated: {}", arguments.join(" ")),
     }

@@ -1,4 +1,4 @@
-//! The chart's hooks. They need no running operator, so `helm uninstall` cannot hang on a finalizer.
+//! Before an installation or an upgrade.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use kube::{
 };
 use serde_json::json;
 
-use crate::{admission, cluster, nodes};
+use crate::cluster;
 
 const NVIDIAS_FINALIZER: &str = "gpu-fractioning.nvidia.com/cleanup-node-conditions";
 const NVIDIAS_PLUGIN: &str = "gpu-fractioning-fractiond";
@@ -58,22 +58,6 @@ async fn take_over(client: Client) -> anyhow::Result<()> {
         let namespace = plugin.namespace().unwrap_or_default();
         tracing::info!(namespace, "deleting {NVIDIAS_PLUGIN}");
         cluster::delete(&Api::<DaemonSet>::namespaced(client.clone(), &namespace), NVIDIAS_PLUGIN).await?;
-    }
-    Ok(())
-}
-
-pub(crate) async fn uninstall(client: Client) -> anyhow::Result<()> {
-    // The DaemonSets go with their owner.
-    let configs = Api::<GpuFractioningConfig>::all(client.clone());
-    cluster::delete(&configs, config::NAME).await.context("cannot delete the GpuFractioningConfig")?;
-    admission::unregister(client.clone()).await.context("cannot delete the webhooks")?;
-
-    // A condition left True would have KAI go on placing pods that nothing caps.
-    for gpu_node in Api::<GpuNode>::all(client.clone()).list_metadata(&ListParams::default()).await? {
-        let node = gpu_node.name_any();
-        nodes::withdraw(client.clone(), &node)
-            .await
-            .with_context(|| format!("cannot clean up node {node}"))?;
     }
     Ok(())
 }

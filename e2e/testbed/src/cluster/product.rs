@@ -1,0 +1,86 @@
+//! Aliquot on the cluster: installing it, and asking how it is.
+
+use std::fs;
+
+use anyhow::{Context, ensure};
+use serde_json::Value;
+
+use super::Cluster;
+use crate::{Run, until};
+
+impl Cluster {
+    /// Installs the chart with these arguments to Helm, and waits until KAI could place a pod on every node.
+    pub fn install(&self, arguments: &[&str]) -> anyhow::Result<()> {
+        let mut helm = self.command("helm");
+        helm.args(["upgrade", "--install", "aliquot", "--namespace=aliquot", "--create-namespace"]);
+        helm.arg(self.assets.path("chart")).args(arguments).read()?;
+        self.wait_until_ready()?;
+        // kubectl may have cached the list of resources while only some of the CRDs were served.
+        _ = fs::remove_dir_all(self.folder.join(".kube"));
+        Ok(())
+    }
+
+    pub fn wait_until_ready(&self) -> anyhow::Result<()> {
+        let ready = until("Aliquot is Ready", || self.check_ready());
+        ready.map_err(|error| anyhow::anyhow!("{error:#}\n\n{}", self.diagnosis()))
+    }
+
+    pub fn check_ready(&self) -> anyhow::Result<()> {
+        let config = self.get("gpufractioningconfig/default")?;
+        let conditions = config["status"]["conditions"].as_array().context("the config has no status")?;
+        ensure!(
+            config["status"]["observedGeneration"] == config["metadata"]["generation"],
+            "the status is old"
+        );
+        self.check_admission(&config["spec"])?;
+        ensure!(
+            conditions[0]["status"] == "True" && conditions[1]["reason"] == "AllPodsReady",
+            "{conditions:?}"
+        );
+        self.kubectl("wait nodes --all --timeout=0 --for=condition=gpu-fractioning.nvidia.com/Ready")
+            .map(drop)
+    }
+
+    /// Fails until every operator replica is up to date, and admission does what the config says.
+    fn check_admission(&self, config: &Value) -> anyhow::Result<()> {
+        let operator = self.get("deployment/aliquot-operator --namespace=aliquot")?;
+        let counts = ["replicas", "updatedReplicas", "readyReplicas"].map(|count| &operator["status"][count]);
+        ensure!(counts == [&operator["spec"]["replicas"]; 3], "the operator is rolling out");
+        let prefix = config["fractioningAgent"]["annotationPrefix"].as_str().unwrap_or_default();
+        let trial = format!(
+            "run trial --image=none --dry-run=server --output=json --annotations={prefix}trial.gpu-memory.limit=1Gi"
+        );
+        let (gated, admission) = (self.kubectl(&trial)?.contains("aliquot-gate"), &config["admission"]);
+        ensure!(
+            gated == (admission["enabled"] == true && admission["gate"] == true),
+            "admission is not as configured"
+        );
+        Ok(())
+    }
+
+    /// What Aliquot's own pods and objects say, for a failure's message.
+    pub fn diagnosis(&self) -> String {
+        let queries = [
+            "get pods,gpunodes --all-namespaces --output=wide",
+            "events --all-namespaces --types=Warning",
+            "logs --namespace=aliquot --selector=app.kubernetes.io/part-of=aliquot --prefix --tail=25",
+        ];
+        queries.map(|query| self.kubectl(query).unwrap_or_else(|error| error.to_string())).join("\n\n")
+    }
+
+    /// What the first node's agent answers at a port and path.
+    pub fn ask_agent(&self, port_and_path: &str) -> anyhow::Result<String> {
+        self.ask_agent_on(1, port_and_path)
+    }
+
+    pub fn ask_agent_on(&self, node: u32, port_and_path: &str) -> anyhow::Result<String> {
+        let selection = format!(
+            "--selector=app.kubernetes.io/name=aliquot-agent --field-selector=spec.nodeName=node{node}"
+        );
+        let pod = self.kubectl(&format!(
+            "get pods --namespace=aliquot {selection} --output=jsonpath={{.items[0].metadata.name}}"
+        ))?;
+        let (port, path) = port_and_path.split_once('/').unwrap_or_default();
+        self.kubectl(&format!("get --raw=/api/v1/namespaces/aliquot/pods/{pod}:{port}/proxy/{path}"))
+    }
+}

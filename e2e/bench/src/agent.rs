@@ -2,9 +2,9 @@
 
 use std::{fs, thread, time::Duration};
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use serde_json::{Value, json};
-use testbed::{Assets, Cluster, Gpus, PROBE_IMAGE, Plan, Process, Run, Table, kibibytes, until};
+use testbed::{Assets, Cluster, Gpus, PROBE_IMAGE, Plan, Run, Table, kibibytes, until};
 
 use crate::{quantile, relay};
 
@@ -42,7 +42,7 @@ pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
         ))?;
         cluster.kubectl(&format!("delete pod passing{done}"))?;
         if done % WARM_UP == 0 {
-            let agent = agent(&cluster)?;
+            let agent = cluster.agent_process()?;
             footprints.push((agent.pid, kibibytes(&agent.read("status"), "RssAnon")?, agent.descriptors()));
             eprintln!("{done} lifetimes: {:?}", footprints.last());
         }
@@ -98,22 +98,14 @@ fn report_answers(table: &mut Table, log: &str) -> anyhow::Result<()> {
 fn time_registration(cluster: &Cluster, registrations: &dyn Fn() -> usize) -> anyhow::Result<Duration> {
     cluster.wait_until_ready()?;
     let before = registrations();
-    cluster.signal_process(agent(cluster)?.pid, "TERM")?;
+    cluster.signal_process(cluster.agent_process()?.pid, "TERM")?;
     let mut polls = 0..;
     while registrations() == before {
         ensure!(polls.next() < Some(12_000), "the agent does not come back");
         thread::sleep(Duration::from_millis(5));
     }
     let registered = std::time::Instant::now();
-    Ok(agent(cluster)?.age().saturating_sub(registered.elapsed()))
-}
-
-fn agent(cluster: &Cluster) -> anyhow::Result<Process> {
-    cluster
-        .processes()?
-        .into_iter()
-        .find(|process| process.runs("aliquot-node agent", 1))
-        .context("no agent runs")
+    Ok(cluster.agent_process()?.age().saturating_sub(registered.elapsed()))
 }
 
 fn wait_until_none_is(cluster: &Cluster, selector: &str) -> anyhow::Result<()> {

@@ -28,7 +28,8 @@ pub(crate) enum Kind {
 }
 
 impl Kind {
-    const ALL: [Self; 5] = [Self::Steady, Self::Sharing, Self::Burster, Self::Rogue, Self::Plain];
+    /// A plain pod has no claim on a card that a burster has filled, so it comes first.
+    const ALL: [Self; 5] = [Self::Plain, Self::Steady, Self::Sharing, Self::Rogue, Self::Burster];
 
     pub(crate) fn keeps_to_its_share(self) -> bool {
         matches!(self, Self::Steady | Self::Sharing | Self::Plain)

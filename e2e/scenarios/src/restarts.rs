@@ -51,6 +51,19 @@ fn a_new_agent_keeps_the_grants_and_disturbs_no_container() -> Outcome {
 }
 
 #[test]
+fn the_grant_of_a_pod_that_was_deleted_while_the_agent_was_away_ends() -> Outcome {
+    let cluster = cluster();
+    let pod = cluster.pod("unseen").limit("1Gi").start()?;
+    cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
+        cluster.restart_containerd(1).map(|()| drop(pod))
+    })?;
+    until("the grant is gone", || {
+        ensure!(cluster.on_node("ls /var/lib/aliquot/grants")?.is_empty(), "it is not");
+        cluster.wait_until_ready()
+    })
+}
+
+#[test]
 fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
     let cluster = cluster();
     let connections = || {

@@ -85,13 +85,13 @@ impl Assets {
             ("bin/nvidia-runtime", "oci-runtime"),
             ("bin/xtask", "xtask"),
             ("bin/kubectl-aliquot", "kubectl-aliquot"),
-            ("bin/kubectl_complete-aliquot", "kubectl-aliquot"),
             ("sim/gpu-sim", "gpu-sim"),
             ("sim/libgpu_sim.so", "libgpu_sim.so"),
             ("lib/libioctl_recorder.so", "libioctl_recorder.so"),
         ] {
             self.link(name, &built.join(source))?;
         }
+        self.link("bin/kubectl_complete-aliquot", Path::new("kubectl-aliquot"))?;
         self.link("chart", &workspace().join("charts/aliquot"))?;
         self.link("examples", &workspace().join("deploy/examples"))?;
         self.link("gpu", &workspace().join("e2e/gpu"))?;

@@ -14,7 +14,7 @@ use rustix::{
     process::{Flock, FlockType, Pid, Signal, fcntl_getlk, kill_process},
 };
 
-use super::Agent;
+use super::{Agent, node::Node};
 use crate::files;
 
 /// Asks the agent in charge to let go.
@@ -95,7 +95,7 @@ impl Agent {
     pub(super) fn try_for_charge(&self) -> anyhow::Result<bool> {
         let Charge { lock, is_ours } = &self.charge;
         if !self.charge.is_ours() && fcntl_lock(lock, FlockOperation::NonBlockingLockExclusive).is_ok() {
-            self.node.update(|node| node.load(&self.options.guard)).inspect_err(|_| self.charge.release())?;
+            self.node.update(Node::load).inspect_err(|_| self.charge.release())?;
             is_ours.store(true, Ordering::Relaxed);
         }
         Ok(self.charge.is_ours())

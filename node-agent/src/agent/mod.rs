@@ -8,7 +8,6 @@ mod driver_limits;
 mod events;
 mod eviction;
 mod grant;
-mod hook_install;
 mod metrics;
 mod node;
 mod notices;
@@ -16,6 +15,7 @@ mod nvml;
 mod patrol;
 mod plugin;
 mod pods;
+mod programs;
 mod proof;
 mod resize;
 mod sanctions;
@@ -34,6 +34,7 @@ use anyhow::Context;
 use axum::{Json, routing::get};
 use k8s_openapi::api::core::v1::Event;
 use kube::Client;
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
@@ -97,13 +98,16 @@ struct Agent {
 }
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
+    // It keeps each container's ledger open.
+    let descriptors = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors })?;
     let client = Client::try_default().await.context("cannot find the Kubernetes API server")?;
     let (stop, mut hand_over) =
         (signal(SignalKind::terminate())?, signal(SignalKind::from_raw(HAND_OVER.as_raw()))?);
     let (events, outbox) = Events::new(&options.node_name);
     let agent = Arc::new(Agent {
         charge: Charge::open(&options.state_folder)?,
-        node: Shared::new(Node::new(Store::at(&options.state_folder)?, events)),
+        node: Shared::new(Node::new(Store::at(&options.state_folder, &options.guard)?, events)),
         nvml: NvmlThread::start()?,
         meter: Meter::default(),
         options,

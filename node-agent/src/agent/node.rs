@@ -2,7 +2,6 @@
 
 use std::{
     collections::{BTreeMap, BTreeSet},
-    path::Path,
     sync::{Mutex, MutexGuard, PoisonError},
 };
 
@@ -34,6 +33,7 @@ pub(super) struct Node {
     pub(super) tenants: BTreeMap<String, Tenant>,
     /// What the API server says of the node's pods, by UID.
     pub(super) pods: BTreeMap<String, PodView>,
+    pub(super) pods_are_listed: bool,
     pub(super) driver: Result<Inventory, Verdict>,
     /// They stay known while NVML is away.
     pub(super) last_known_gpus: Vec<Gpu>,
@@ -116,6 +116,7 @@ impl Node {
             events,
             tenants: BTreeMap::new(),
             pods: BTreeMap::new(),
+            pods_are_listed: false,
             driver: Err(Reason::AgentNotReady.because("the agent is still loading NVML")),
             nri: Err(Reason::AgentNotReady.because("the agent is still connecting to NRI")),
             last_known_gpus: vec![],
@@ -128,8 +129,8 @@ impl Node {
     }
 
     /// Puts this release's programs on the node, and reads what the last agent left.
-    pub(super) fn load(&mut self, guard: &Path) -> anyhow::Result<()> {
-        self.store.install(guard)?;
+    pub(super) fn load(&mut self) -> anyhow::Result<()> {
+        self.store.install()?;
         (self.record, self.grants) = (self.store.load_record(), self.store.load_grants()?);
         Ok(())
     }

@@ -44,7 +44,7 @@ pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
             Ok(Event::InitApply(pod)) => listed.extend([entry(&pod)]),
             Ok(Event::InitDone) => agent.node.update(|node| {
                 forget(node, |uid| !listed.contains_key(uid));
-                node.pods = mem::take(&mut listed);
+                (node.pods, node.pods_are_listed) = (mem::take(&mut listed), true);
             }),
             Ok(Event::Apply(pod)) => agent.node.update_if(|node| {
                 let (uid, view) = entry(&pod);

@@ -29,22 +29,19 @@ pub(super) async fn run(agent: &Agent) -> Infallible {
 
 enum Change {
     Amend(Grant),
-    /// The pod ended while the agent was away.
+    /// The pod has ended or gone. If that was while the agent was away, the runtime never says so.
     End(GrantKey),
 }
 
 fn next_change(node: &Node) -> Option<Change> {
     let inventory = node.driver.as_ref().ok();
     node.grants.values().find_map(|grant| {
-        let pod = node.pods.get(&grant.key.pod_uid)?;
-        if pod.ended {
-            return node
-                .tenants
-                .values()
-                .all(|tenant| tenant.key != grant.key)
-                .then(|| Change::End(grant.key.clone()));
+        let pod = node.pods.get(&grant.key.pod_uid);
+        if pod.map_or(node.pods_are_listed && node.nri.is_ok(), |pod| pod.ended) {
+            let is_unused = node.tenants.values().all(|tenant| tenant.key != grant.key);
+            return is_unused.then(|| Change::End(grant.key.clone()));
         }
-        let new = resized(grant, pod, |gpu| unbooked(gpu, inventory, &node.grants, &node.pods));
+        let new = resized(grant, pod?, |gpu| unbooked(gpu, inventory, &node.grants, &node.pods));
         (&new != grant).then_some(Change::Amend(new))
     })
 }

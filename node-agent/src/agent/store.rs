@@ -1,12 +1,14 @@
 //! The agent's folder on the node. docs/architecture.md lists its files.
 
 use std::{
+    cell::RefCell,
     collections::{BTreeMap, BTreeSet},
     ffi::{CStr, CString},
     fs::{self, File},
     io::{self, Write},
     os::unix::{ffi::OsStrExt, fs::FileExt},
     path::{Path, PathBuf},
+    sync::Arc,
 };
 
 use aliquot_crds::{ComputeMode, GpuUuid, Share, gate};
@@ -19,8 +21,8 @@ use serde::{Deserialize, Serialize, de::DeserializeOwned};
 
 use super::{
     grant::{Grant, GrantKey},
-    hook_install::HookFiles,
     node::NodeRecord,
+    programs::{HOOK_FOLDER, Programs},
 };
 use crate::{
     files::{self, ignore_missing},
@@ -31,7 +33,6 @@ use crate::{
 pub(super) const SHARED_FOLDER: &str = "shared";
 const GRANT_FILE: &str = "grant.json";
 const RECORD_FILE: &str = "node.json";
-const HOOK: &str = "hook";
 const OPEN_GATE: &str = "open-gate";
 const FORMAT: u32 = 1;
 
@@ -44,7 +45,9 @@ struct Stored<T> {
 
 pub(super) struct Store {
     root: PathBuf,
-    hook: HookFiles,
+    programs: Programs,
+    /// They are read several times a second.
+    ledgers: RefCell<BTreeMap<GrantKey, Arc<File>>>,
 }
 
 /// The node's paths of what one container needs.
@@ -57,22 +60,19 @@ pub(super) struct ContainerFiles {
 }
 
 impl Store {
-    pub(super) fn at(root: &Path) -> anyhow::Result<Self> {
-        Ok(Self { root: root.into(), hook: HookFiles::of_this_program()? })
+    pub(super) fn at(root: &Path, guard: &Path) -> anyhow::Result<Self> {
+        Ok(Self { root: root.into(), programs: Programs::find(root, guard)?, ledgers: RefCell::default() })
     }
 
-    pub(super) fn install(&self, guard: &Path) -> anyhow::Result<()> {
-        let root = &self.root;
-        leftovers::unmark(root)
-            .and_then(|()| files::make_folder(&root.join(GRANTS)))
-            .with_context(|| format!("cannot write to {}", root.display()))?;
-        // Running containers have their own links to the libraries, so replacing these leaves them the old ones.
-        for (source, name) in [(guard, GUARD_FILE), (&guard.with_file_name(PARTITION_FILE), PARTITION_FILE)] {
-            files::install(source, &root.join(name))
-                .with_context(|| format!("cannot copy {} to the node", source.display()))?;
-        }
-        files::make_folder(&root.join(OPEN_GATE).join(gate::INNER_NAME))?;
-        self.hook.install(&root.join(HOOK)).context("cannot copy the hook to the node")
+    pub(super) fn install(&self) -> anyhow::Result<()> {
+        self.make_folders().and_then(|()| self.programs.install())
+    }
+
+    fn make_folders(&self) -> anyhow::Result<()> {
+        let folders = [self.root.join(GRANTS), self.open_gate().join(gate::INNER_NAME)];
+        (leftovers::unmark(&self.root)
+            .and_then(|()| folders.iter().try_for_each(|path| files::make_folder(path))))
+        .with_context(|| format!("cannot write to {}", self.root.display()))
     }
 
     pub(super) fn load_record(&self) -> NodeRecord {
@@ -93,6 +93,7 @@ impl Store {
     /// Writes a grant, and fresh files for a container that is about to start under it.
     pub(super) fn prepare(&self, grant: &Grant, with_guard: bool) -> anyhow::Result<()> {
         let ContainerFiles { shared, preload, .. } = self.files(&grant.key)?;
+        self.ledgers.borrow_mut().remove(&grant.key);
         let write = || {
             write_empty_budget(&shared)?;
             files::write(&preload, 0o644, b"")?;
@@ -140,18 +141,23 @@ impl Store {
         record: &NodeRecord,
         grants: impl Iterator<Item = &'a Grant>,
     ) -> anyhow::Result<()> {
+        self.make_folders()?;
+        if !self.programs.are_in_place() {
+            self.programs.install()?;
+        }
         for grant in grants {
             let folder = self.folder(&grant.key)?;
             files::make_folder(&folder)?;
             write_if_different(&folder.join(GRANT_FILE), grant)?;
         }
         write_if_different(&self.root.join(RECORD_FILE), record)?;
-        [&self.root, &self.root.join(HOOK)]
+        [&self.root, &self.root.join(HOOK_FOLDER)]
             .into_iter()
             .try_for_each(|folder| Ok(files::remove_unfinished(folder)?))
     }
 
     pub(super) fn remove(&self, key: &GrantKey) -> anyhow::Result<()> {
+        self.ledgers.borrow_mut().remove(key);
         remove_folder(&self.folder(key)?)
     }
 
@@ -165,7 +171,7 @@ impl Store {
 
     pub(super) fn files(&self, key: &GrantKey) -> anyhow::Result<ContainerFiles> {
         let folder = self.folder(key)?;
-        let (hook_command, agent_socket) = (self.hook.command(&self.root.join(HOOK)), self.agent_socket());
+        let (hook_command, agent_socket) = (self.programs.hook_command.clone(), self.agent_socket());
         Ok(ContainerFiles {
             shared: folder.join(SHARED_FOLDER),
             preload: folder.join("ld.so.preload"),
@@ -181,7 +187,7 @@ impl Store {
     }
 
     pub(super) fn agent_socket(&self) -> PathBuf {
-        self.root.join(HOOK).join("agent.sock")
+        self.root.join(HOOK_FOLDER).join("agent.sock")
     }
 
     pub(super) fn limits(&self, key: &GrantKey) -> anyhow::Result<Limits> {
@@ -211,8 +217,13 @@ impl Store {
         self.ledger(key).and_then(|file| file.metadata().ok()).is_some_and(|file| file.len() >= LEDGER_SIZE)
     }
 
-    fn ledger(&self, key: &GrantKey) -> Option<File> {
-        File::open(self.folder(key).ok()?.join(SHARED_FOLDER).join(LEDGER_FILE)).ok()
+    fn ledger(&self, key: &GrantKey) -> Option<Arc<File>> {
+        let mut ledgers = self.ledgers.borrow_mut();
+        if !ledgers.contains_key(key) {
+            let file = File::open(self.folder(key).ok()?.join(SHARED_FOLDER).join(LEDGER_FILE)).ok()?;
+            ledgers.insert(key.clone(), file.into());
+        }
+        ledgers.get(key).cloned()
     }
 
     fn folder(&self, key: &GrantKey) -> anyhow::Result<PathBuf> {
@@ -297,8 +308,8 @@ mod tests {
     fn store_in(root: &Path, guard: &str) -> Store {
         fs::write(root.join("shipped"), guard).unwrap();
         fs::write(root.join(PARTITION_FILE), "partition").unwrap();
-        let store = Store::at(root).unwrap();
-        store.install(&root.join("shipped")).unwrap();
+        let store = Store::at(root, &root.join("shipped")).unwrap();
+        store.install().unwrap();
         store
     }
 

@@ -16,7 +16,6 @@ pub(super) async fn run(agent: &Agent) -> Infallible {
     loop {
         tokio::time::sleep(INTERVAL).await;
         agent.node.update_if(|node| {
-            log_failure(node.store.install(&agent.options.guard));
             log_failure(repair(node).context("cannot repair the state folder"));
             note_lost_files(node)
         });
@@ -24,11 +23,12 @@ pub(super) async fn run(agent: &Agent) -> Infallible {
 }
 
 fn repair(node: &Node) -> anyhow::Result<()> {
+    let restored = node.store.restore(&node.record, node.grants.values());
     // Until the runtime has named its containers, a folder with no grant may be that of a running one.
     if node.nri.is_ok() {
         node.remove_stray_folders()?;
     }
-    node.store.restore(&node.record, node.grants.values())
+    restored
 }
 
 /// A container's own files cannot be replaced under its mounts. Returns whether any were newly found missing.

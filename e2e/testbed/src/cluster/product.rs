@@ -5,7 +5,7 @@ use std::fs;
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
-use super::Cluster;
+use super::{Cluster, Process};
 use crate::{Run, until};
 
 impl Cluster {
@@ -66,6 +66,14 @@ impl Cluster {
             "logs --namespace=aliquot --selector=app.kubernetes.io/part-of=aliquot --prefix --tail=25",
         ];
         queries.map(|query| self.kubectl(query).unwrap_or_else(|error| error.to_string())).join("\n\n")
+    }
+
+    /// The first node's agent.
+    pub fn agent_process(&self) -> anyhow::Result<Process> {
+        self.processes()?
+            .into_iter()
+            .find(|process| process.runs("aliquot-node agent", 1))
+            .context("no agent runs")
     }
 
     /// What the first node's agent answers at a port and path.

@@ -13,8 +13,6 @@ use super::{
 const CONTAINERS: usize = 20;
 const WINDOW: Duration = Duration::from_secs(30);
 const SCRAPE_INTERVAL: Duration = Duration::from_secs(15);
-/// The kernel counts a process's time in hundredths of a second.
-const TICKS_A_SECOND: f64 = 100.0;
 
 pub(super) fn figures(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     for mode in ["sm-sharing", "time-slicing"] {
@@ -58,28 +56,28 @@ pub(super) fn footprint(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         ensure!(usage.matches(r#""used":"582Mi""#).count() == CONTAINERS, "{usage}");
         Ok(())
     })?;
-    let read = |file: &str| {
-        let script =
-            format!("cat /proc/$(grep -l '^aliquot-node.agent' /proc/[0-9]*/cmdline | cut -d/ -f3)/{file}");
-        testbed::Run::read(rig.cluster.command("sh").args(["-c", &script]))
-    };
-    let ticks = || {
-        anyhow::Ok(read("stat")?.split(' ').skip(13).take(4).map(str::parse::<f64>).sum::<Result<f64, _>>()?)
-    };
-    let (before, start) = (ticks()?, Instant::now());
+    let agent = rig.cluster.agent_process()?;
+    let (before, start) = (agent.cpu_times(), Instant::now());
     while start.elapsed() < WINDOW {
         rig.cluster.ask_agent("2112/metrics")?;
         std::thread::sleep(SCRAPE_INTERVAL);
     }
-    let percent = (ticks()? - before) / TICKS_A_SECOND / start.elapsed().as_secs_f64() * 100.0;
-    table.row(
+    let percent = |time: Duration| time.as_secs_f64() / start.elapsed().as_secs_f64() * 100.0;
+    let mut threads = agent.cpu_times();
+    for (name, time) in &mut threads {
+        *time = time.saturating_sub(before.get(name).copied().unwrap_or_default());
+    }
+    table.under(
         format_args!("the agent with {CONTAINERS} containers, % of a core"),
-        format_args!("{percent:.2}"),
-        "at most 0.5",
-        percent <= 0.5,
+        percent(threads.values().sum()),
+        0.5,
+    );
+    table.note(
+        "of which in NVML's thread",
+        format_args!("{:.2}", percent(threads.get("nvml").copied().unwrap_or_default())),
     );
 
-    let status = read("status")?;
+    let status = agent.read("status");
     let mebibytes = |field| testbed::kibibytes(&status, field).map(|size| size.div_ceil(1024));
     table.at_most("its resident memory, MiB", mebibytes("VmRSS")?, 40);
     table.note("of which not backed by a file, MiB", mebibytes("RssAnon")?);

@@ -28,6 +28,8 @@ pub(in crate::agent) struct Slices {
     sent: BTreeMap<(String, u32, Context), u64>,
     /// Containers that have had a share. One that loses it gets libcuda's slice back.
     known: BTreeSet<String>,
+    /// Each process's PID in its container, by its PID on the node.
+    own_pids: BTreeMap<u32, u32>,
 }
 
 impl Slices {
@@ -38,7 +40,9 @@ impl Slices {
             for (id, grant) in node.held().filter(|(_, grant)| grant.mode == ComputeMode::TimeSlicing) {
                 if grant.compute.share.is_some() || earlier.known.contains(id) {
                     let pids = sample.iter().flat_map(|gpu| gpu.pids_of(id));
-                    let pids = pids.filter_map(|pid| Some((own_pid(pid)?, pid))).collect();
+                    let own = |pid| earlier.own_pids.get(&pid).copied().or_else(|| own_pid(pid));
+                    let pids: BTreeMap<_, _> = pids.filter_map(|pid| Some((own(pid)?, pid))).collect();
+                    self.own_pids.extend(pids.iter().map(|(&own, &pid)| (pid, own)));
                     let slices = plan(grant.compute.share, node.store.contexts(&grant.key), &pids);
                     due.extend(slices.map(|(pid, context, slice)| ((id.to_owned(), pid, context), slice)));
                     self.known.insert(id.into());

@@ -40,7 +40,8 @@ pub(super) async fn run(agent: &Agent) -> Infallible {
             }
             refresh(node, folder)
         });
-        _ = tokio::time::timeout(INTERVAL, updates.next()).await;
+        let interval = if tenants(&agent.node.lock()).next().is_some() { INTERVAL } else { 4 * INTERVAL };
+        _ = tokio::time::timeout(interval, updates.next()).await;
     }
 }
 

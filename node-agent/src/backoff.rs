@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use aliquot_crds::config::GoDuration;
+use kube::runtime::{utils::ResetTimerBackoff, watcher::ExponentialBackoff};
 
 /// The first retry is prompt: containers that start while the agent is away from NRI go unadjusted.
 const FIRST_WAIT: Duration = Duration::from_millis(50);
@@ -41,6 +42,12 @@ impl Backoff {
         (self.max_retries == 0 || self.failures <= self.max_retries)
             .then(|| wait.min(self.retry_interval).max(FIRST_WAIT))
     }
+}
+
+/// The usual backoff grows to a minute, and would leave us that far behind an API server that is back.
+pub(crate) fn for_watches() -> ResetTimerBackoff<ExponentialBackoff> {
+    let delays = backon::ExponentialBuilder::new().with_max_delay(Duration::from_secs(4)).with_jitter();
+    ResetTimerBackoff::new(delays.without_max_times().into(), Duration::from_mins(2))
 }
 
 #[cfg(test)]

@@ -11,7 +11,8 @@ use kube::{
         WatchStreamExt,
         controller::{self, Action},
         reflector::{self, ObjectRef, Store},
-        watcher,
+        utils::ResetTimerBackoff,
+        watcher::{self, ExponentialBackoff, watcher},
     },
 };
 use serde::{Serialize, de::DeserializeOwned};
@@ -31,7 +32,10 @@ pub(crate) fn events<K: Object>(
     api: Api<K>,
     selection: watcher::Config,
 ) -> impl Stream<Item = watcher::Result<watcher::Event<K>>> + Send {
-    watcher(api, selection).default_backoff().modify(|object| object.meta_mut().managed_fields = None)
+    // The usual backoff grows to a minute, and would leave us that far behind an API server that is back.
+    let delays = backon::ExponentialBuilder::new().with_max_delay(RETRY).with_jitter().without_max_times();
+    let backoff = ResetTimerBackoff::new(ExponentialBackoff::from(delays), Duration::from_mins(2));
+    watcher(api, selection).backoff(backoff).modify(|object| object.meta_mut().managed_fields = None)
 }
 
 /// A cache of the objects, and the stream that fills it. The stream names an object only once the cache shows its

@@ -87,20 +87,25 @@ pub fn run(cluster: &Cluster, options: &Options, table: &mut Table) -> anyhow::R
         is_over.store(true, Relaxed);
         times
     });
-    let [truth, tidiness] = trial.note(times).filter(|_| !trial.has_failed()).with_context(|| {
-        format!("{}\n\n{}", trial.failure.get().map_or("", String::as_str), cluster.diagnosis())
-    })?;
+    let [recovery, truth, tidiness] =
+        trial.note(times).filter(|_| !trial.has_failed()).with_context(|| {
+            format!("{}\n\n{}", trial.failure.get().map_or("", String::as_str), cluster.diagnosis())
+        })?;
 
     table.begin("chaos");
     table.note(format_args!("faults, with seed {}", options.seed), options.faults);
     trial.judge().report(table);
-    table.at_most("from the last fault until every status is true, s", truth.as_secs() + 1, 60);
+    table.note(
+        "from the last fault until Kubernetes starts a plain pod on each node, s",
+        recovery.as_secs() + 1,
+    );
+    table.at_most("from then until every status is true, s", truth.as_secs() + 1, 60);
     table.at_most("from the last pod's deletion until nothing is left, s", tidiness.as_secs() + 1, 60);
     Ok(())
 }
 
 impl Trial<'_> {
-    fn conduct(&self, rng: &mut Rng, faults: usize) -> anyhow::Result<[Duration; 2]> {
+    fn conduct(&self, rng: &mut Rng, faults: usize) -> anyhow::Result<[Duration; 3]> {
         let (mut workload, faults_have_ended) = (Workload::new(self, rng.fork()), AtomicBool::new(false));
         workload.start_one_of_each()?;
         thread::scope(|scope| {
@@ -112,10 +117,26 @@ impl Trial<'_> {
             faults::inflict(self, rng, faults);
             faults_have_ended.store(true, Relaxed);
         });
+        let recovery = self.wait_for_kubernetes()?;
         let truth = self.time("every status is true", || aftermath::check_statuses(self))?;
         self.judge().expect_every_pod_to_end();
         self.cluster.kubectl("delete pods --all --wait=false")?;
-        Ok([truth, self.time("nothing is left", || aftermath::check_leftovers(self.cluster))?])
+        Ok([recovery, truth, self.time("nothing is left", || aftermath::check_leftovers(self.cluster))?])
+    }
+
+    /// After many faults its own watches back off for up to two minutes, and no status can be ahead of them.
+    fn wait_for_kubernetes(&self) -> anyhow::Result<Duration> {
+        let started = Instant::now();
+        let plan = |node| {
+            let selector = serde_json::json!({ "kubernetes.io/hostname": format!("node{node}") });
+            self.cluster.pod(&format!("canary{node}")).spec("nodeSelector", selector)
+        };
+        let canaries = NODES.map(|node| testbed::until("the API server is back", || plan(node).create()));
+        let canaries = canaries.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
+        for canary in &canaries {
+            canary.wait_until_running().or_else(|_| canary.wait_until_running())?;
+        }
+        Ok(started.elapsed())
     }
 
     /// How long it takes until `check` passes, unless the run fails first.

@@ -32,7 +32,7 @@ fn under_a_stream_of_jobs(cluster: &Cluster, work: impl FnOnce() -> Outcome) -> 
             cluster.apply(&job.to_string())?;
             let status = until("the Job has ended", || {
                 let status = cluster.get(&format!("job/{name}"))?["status"].take();
-                ensure!(status["conditions"].is_array(), "it is {status}");
+                ensure!(status["succeeded"] == 1 || status["failed"] == 1, "it is {status}");
                 Ok(status)
             })?;
             ensure!(

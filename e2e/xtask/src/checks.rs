@@ -12,6 +12,8 @@ pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
     testbed::host::check()?;
     if filters.is_empty() {
         lint()?;
+        // Before the build, because it moves the program out of the target folder.
+        install_plugin_from_git()?;
     }
     let assets = crate::build()?;
     if filters.is_empty() {
@@ -21,7 +23,6 @@ pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
         )?;
         crate::generate::check(&assets)?;
         step("unit tests", &mut cargo("test --locked --release --workspace"))?;
-        install_plugin_from_git()?;
     }
     step(
         "cluster tests",

@@ -17,6 +17,7 @@ use super::{
     Agent,
     node::{Departure, Node},
 };
+use crate::backoff;
 
 /// Small pages keep the agent's peak memory low.
 const PAGE: u32 = 20;
@@ -35,7 +36,8 @@ pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
     let on_this_node = watcher::Config::default()
         .fields(&format!("spec.nodeName={}", agent.options.node_name))
         .page_size(PAGE);
-    let mut events = pin!(watcher::watcher(Api::<Pod>::all(client), on_this_node).default_backoff());
+    let mut events =
+        pin!(watcher::watcher(Api::<Pod>::all(client), on_this_node).backoff(backoff::for_watches()));
     let entry = |pod: &Pod| (pod.uid().unwrap_or_default(), view(pod, &agent.options.annotation_prefix));
     let mut listed = BTreeMap::new();
     while let Some(event) = events.next().await {

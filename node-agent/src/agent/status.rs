@@ -25,6 +25,7 @@ use super::{
     proof::Enforcement,
     under_mps,
 };
+use crate::backoff;
 
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
@@ -32,7 +33,7 @@ const RETRY: Duration = Duration::from_secs(2);
 pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
     let (name, mut updates) = (&agent.options.node_name, agent.node.updates());
     let api = Api::<GpuNode>::all(client);
-    let mut watch = pin!(watch_object(api.clone(), name).default_backoff());
+    let mut watch = pin!(watch_object(api.clone(), name).backoff(backoff::for_watches()));
     // The operator creates the object, and the watch tells when.
     let (mut stored, mut failed): (Option<GpuNode>, _) = (None, false);
     // Of the settings in force. The answer to a write may already show later ones.

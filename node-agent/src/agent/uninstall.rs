@@ -12,13 +12,14 @@ use kube::{
 use tokio::signal::unix::Signal;
 
 use super::Agent;
-use crate::leftovers;
+use crate::{backoff, leftovers};
 
 /// Waits for the signal to stop. If the config has gone by then, removes what no running container needs.
 pub(super) async fn until_stopped(agent: &Agent, client: Client, mut stop: Signal) -> anyhow::Result<()> {
     // A watch outlasts the permissions that go with the chart.
     let api = Api::<PartialObjectMeta<GpuFractioningConfig>>::all(client);
-    let (mut configs, mut is_uninstalled) = (pin!(watch_object(api, config::NAME).default_backoff()), false);
+    let (mut configs, mut is_uninstalled) =
+        (pin!(watch_object(api, config::NAME).backoff(backoff::for_watches())), false);
     loop {
         tokio::select! {
             biased;

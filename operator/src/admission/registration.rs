@@ -10,14 +10,14 @@ use aliquot_crds::{
     annotations::{KAI_KEYS, MODE, SHARE_PREFIX},
     config,
 };
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use k8s_openapi::api::{
     admissionregistration::v1::{MutatingWebhookConfiguration, ValidatingWebhookConfiguration},
     core::v1::Secret,
 };
 use kube::{
     Api, Client, Resource,
-    runtime::{Controller, controller::Action, reflector::ObjectRef},
+    runtime::{Controller, WatchStreamExt, controller::Action, reflector::ObjectRef, watcher},
 };
 use serde_json::{Value, json};
 
@@ -36,15 +36,14 @@ pub(crate) async fn keep_registered(client: Client, namespace: &str, lifetime: D
     fn the_config<K>(_: K) -> [ObjectRef<GpuFractioningConfig>; 1] {
         [ObjectRef::new(config::NAME)]
     }
+    fn changes<K: cluster::Object>(api: Api<K>) -> impl Stream<Item = watcher::Result<K>> + Send {
+        cluster::events(api, cluster::named(NAME)).touched_objects()
+    }
     let (store, configs) = cluster::cache(cluster::config_events(client.clone()));
     let controller = Controller::for_stream(configs, store)
-        .watches(Api::<Secret>::namespaced(client.clone(), namespace), cluster::named(NAME), the_config)
-        .watches(Api::<MutatingWebhookConfiguration>::all(client.clone()), cluster::named(NAME), the_config)
-        .watches(
-            Api::<ValidatingWebhookConfiguration>::all(client.clone()),
-            cluster::named(NAME),
-            the_config,
-        );
+        .watches_stream(changes(Api::<Secret>::namespaced(client.clone(), namespace)), the_config)
+        .watches_stream(changes(Api::<MutatingWebhookConfiguration>::all(client.clone())), the_config)
+        .watches_stream(changes(Api::<ValidatingWebhookConfiguration>::all(client.clone())), the_config);
     let context = Context { client, namespace: namespace.into(), lifetime: lifetime.max(SHORTEST_LIFETIME) };
     let reconcile = |config, context| measured("admission", reconcile(config, context));
     cluster::drive(controller.run(reconcile, cluster::retry, Arc::new(context)).boxed()).await;

@@ -17,7 +17,7 @@ use kube::{
     Api, Client, ResourceExt,
     api::PostParams,
     core::PartialObjectMeta,
-    runtime::{Controller, controller::Action, reflector::Store, watcher},
+    runtime::{Controller, WatchStreamExt, controller::Action, reflector::Store, watcher},
 };
 pub(crate) use manifests::{Daemon, Installation};
 use serde_json::Value;
@@ -53,7 +53,7 @@ pub(crate) async fn run(client: Client, installation: Installation) {
     let daemon_sets = Api::namespaced(client.clone(), &installation.namespace);
     let (store, configs) = cluster::cache(cluster::config_events(client.clone()));
     let controller = Controller::for_stream(configs, store)
-        .owns(daemon_sets.clone(), watcher::Config::default())
+        .owns_stream(cluster::events(daemon_sets.clone(), watcher::Config::default()).touched_objects())
         .reconcile_all_on(states.map(move |state| _ = latest.send_replace(state)))
         .reconcile_all_on(upgrade_changes.map(drop));
     let context =

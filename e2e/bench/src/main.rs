@@ -7,6 +7,8 @@ mod relay;
 mod scale;
 mod start;
 
+use std::process::ExitCode;
+
 use clap::{Parser, ValueEnum};
 use testbed::Table;
 
@@ -32,7 +34,17 @@ enum Benchmark {
     Scale,
 }
 
-fn main() -> anyhow::Result<()> {
+fn main() -> ExitCode {
+    run().map_or_else(
+        |error| {
+            eprintln!("error: {error:#}");
+            ExitCode::FAILURE
+        },
+        |()| ExitCode::SUCCESS,
+    )
+}
+
+fn run() -> anyhow::Result<()> {
     let Arguments { names, scale_inside, relay } = Arguments::parse();
     if relay {
         return relay::run();

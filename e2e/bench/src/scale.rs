@@ -31,6 +31,7 @@ const REVIEWS: usize = 2000;
 struct Figures {
     settling_seconds: f64,
     cpu_seconds: f64,
+    writes_for_each_pod: f64,
     peak_mebibytes: u32,
     quiet_writes: f64,
     change_p99_ms: f64,
@@ -46,6 +47,7 @@ pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
         let Figures {
             settling_seconds,
             cpu_seconds,
+            writes_for_each_pod,
             peak_mebibytes,
             quiet_writes,
             change_p99_ms,
@@ -55,6 +57,10 @@ pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
         table.note(
             format_args!("{nodes} nodes: to describe every pod, s; the operator's CPU in that, s"),
             format_args!("{settling_seconds:.1}; {cpu_seconds:.1}"),
+        );
+        table.note(
+            format_args!("{nodes} nodes: writes for each GpuFraction"),
+            format_args!("{writes_for_each_pod:.2}"),
         );
         table.at_most(
             format_args!("{nodes} nodes: the operator's peak memory, MiB"),
@@ -135,10 +141,14 @@ pub(crate) async fn measure(nodes: usize) -> anyhow::Result<()> {
     }
     let (settling_seconds, cpu_seconds) = (started.elapsed().as_secs_f64(), cpu_seconds(&operator)?);
 
+    let quiet_writes = quiet_writes(&api).await?;
+    let is_apply =
+        |series: &str| series.contains(r#"resource="gpufractions""#) && series.contains(r#"verb="APPLY""#);
     let figures = Figures {
         settling_seconds,
         cpu_seconds,
-        quiet_writes: quiet_writes(&api).await?,
+        writes_for_each_pod: api.counter("apiserver_request_total", is_apply).await? / all_fractions,
+        quiet_writes,
         change_p99_ms: quantile(time_changes(&api, nodes).await?, 99),
         admission_p99_ms: quantile(time_reviews().await?, 99),
         status_seconds: time_status(nodes)?,

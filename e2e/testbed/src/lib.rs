@@ -10,6 +10,7 @@ mod gpus;
 pub mod host;
 mod packages;
 mod pod;
+mod pod_plan;
 mod process;
 mod session;
 mod table;
@@ -18,7 +19,8 @@ pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, UNGUARDING_LIBRARY, build_prod
 pub use cluster::{Cluster, Plan, Process};
 pub use gpus::Gpus;
 pub use packages::{Packages, Source};
-pub use pod::{Pod, PodPlan, annotation_key, figure};
+pub use pod::{Pod, annotation_key, figure};
+pub use pod_plan::PodPlan;
 pub use process::{Run, kibibytes, until};
 pub use session::Session;
 pub use table::Table;

@@ -1,25 +1,17 @@
-//! Tenants: a pod of one container named `main`, and the questions that tests ask of it.
+//! The questions that tests ask of a tenant: a pod of one container named `main`.
 
 use std::{process::Command, str::FromStr};
 
 use anyhow::{Context, ensure};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::{Cluster, PROBE_IMAGE, Run, until};
+use crate::{Cluster, Run, until};
 
-/// As a container's first process, `sleep` alone would ignore the signal to stop.
-const IDLE: &str = "trap exit TERM; sleep infinity & wait";
-
-const SHARE_KEY: &str = "compute.aliquot.dev/main";
-
-pub struct PodPlan<'a> {
-    cluster: &'a Cluster,
-    manifest: Value,
-}
+pub(crate) const SHARE_KEY: &str = "compute.aliquot.dev/main";
 
 /// Deleted when dropped.
 pub struct Pod<'a> {
-    cluster: &'a Cluster,
+    pub(crate) cluster: &'a Cluster,
     pub name: String,
 }
 
@@ -46,122 +38,6 @@ impl Cluster {
             .flatten()
             .filter_map(|event| Some(event["message"].as_str()?.into()))
             .collect())
-    }
-
-    /// A pod for KAI that runs the probe's image and does nothing yet.
-    pub fn pod(&self, name: &str) -> PodPlan<'_> {
-        let manifest = json!({
-            "apiVersion": "v1",
-            "kind": "Pod",
-            "metadata": { "name": name },
-            "spec": {
-                "schedulerName": "kai-scheduler",
-                "terminationGracePeriodSeconds": 1,
-                "automountServiceAccountToken": false,
-                "containers": [{ "name": "main", "image": PROBE_IMAGE, "command": ["sh", "-c", IDLE] }],
-            },
-        });
-        PodPlan { cluster: self, manifest }
-    }
-}
-
-impl<'a> PodPlan<'a> {
-    #[must_use]
-    pub fn limit(self, size: &str) -> Self {
-        self.annotate(&annotation_key("gpu-memory.limit"), size)
-    }
-
-    #[must_use]
-    pub fn request(self, size: &str) -> Self {
-        self.annotate(&annotation_key("gpu-memory.request"), size)
-    }
-
-    #[must_use]
-    pub fn mode(self, mode: &str) -> Self {
-        self.annotate(&annotation_key("gpu-compute.mode"), mode)
-    }
-
-    #[must_use]
-    pub fn share(self, share: &str) -> Self {
-        self.annotate(SHARE_KEY, share)
-    }
-
-    #[must_use]
-    pub fn annotate(mut self, key: &str, value: &str) -> Self {
-        self.manifest["metadata"]["annotations"][key] = value.into();
-        self
-    }
-
-    /// Puts the pod on the first node without asking KAI.
-    #[must_use]
-    pub fn bound(self) -> Self {
-        self.spec("nodeName", "node1".into())
-    }
-
-    /// Mounts a path of the node read-only.
-    #[must_use]
-    pub fn mount(mut self, source: impl AsRef<std::path::Path>, destination: &str) -> Self {
-        let spec = &mut self.manifest["spec"];
-        let position = spec["volumes"].as_array().map_or(0, Vec::len);
-        let name = format!("volume{position}");
-        let append = |list: &mut Value, item| {
-            *list = list.as_array().into_iter().flatten().cloned().chain([item]).collect();
-        };
-        append(&mut spec["volumes"], json!({ "name": name, "hostPath": { "path": source.as_ref() } }));
-        append(
-            &mut spec["containers"][0]["volumeMounts"],
-            json!({ "name": name, "mountPath": destination, "readOnly": true }),
-        );
-        self
-    }
-
-    /// Runs a command whose words hold no spaces.
-    #[must_use]
-    pub fn running(self, command: &str) -> Self {
-        self.container("command", command.split(' ').collect())
-    }
-
-    #[must_use]
-    pub fn spec(mut self, field: &str, value: Value) -> Self {
-        self.manifest["spec"][field] = value;
-        self
-    }
-
-    #[must_use]
-    pub fn container(mut self, field: &str, value: Value) -> Self {
-        self.manifest["spec"]["containers"][0][field] = value;
-        self
-    }
-
-    /// Runs `kubectl apply` with these further arguments, and returns all that it prints.
-    pub fn submit(&self, arguments: &str) -> anyhow::Result<String> {
-        let script = format!("kubectl apply --filename=- {arguments} 2>&1");
-        self.cluster.command("sh").args(["-c", &script]).feed(&self.manifest.to_string())
-    }
-
-    /// The same as [`Self::create`], by KAI's binder, who may choose a GPU.
-    pub fn create_as_binder(self) -> anyhow::Result<Pod<'a>> {
-        self.submit("--as=system:serviceaccount:kai-scheduler:binder --as-group=system:masters")?;
-        Ok(self.into_pod())
-    }
-
-    pub fn create(self) -> anyhow::Result<Pod<'a>> {
-        self.cluster.apply(&self.manifest.to_string())?;
-        Ok(self.into_pod())
-    }
-
-    fn into_pod(self) -> Pod<'a> {
-        Pod {
-            cluster: self.cluster,
-            name: self.manifest["metadata"]["name"].as_str().unwrap_or_default().into(),
-        }
-    }
-
-    /// Creates the pod and waits until it runs.
-    pub fn start(self) -> anyhow::Result<Pod<'a>> {
-        let pod = self.create()?;
-        pod.wait_until_running()?;
-        Ok(pod)
     }
 }
 

@@ -28,9 +28,18 @@ pub(crate) async fn own_pods(cluster: &Cluster, label: &str) -> anyhow::Result<V
     }
 }
 
-/// Asks these nodes, all within `patience`.
-pub(crate) async fn ask(cluster: &Cluster, nodes: BTreeSet<String>, patience: Duration) -> Answers {
-    let agents = match own_pods(cluster, "app.kubernetes.io/name=aliquot-agent").await {
+pub(crate) async fn find(cluster: &Cluster) -> anyhow::Result<Vec<Pod>> {
+    own_pods(cluster, "app.kubernetes.io/name=aliquot-agent").await
+}
+
+/// Asks the agents of these nodes, all within `patience`.
+pub(crate) async fn ask(
+    cluster: &Cluster,
+    agents: anyhow::Result<Vec<Pod>>,
+    nodes: BTreeSet<String>,
+    patience: Duration,
+) -> Answers {
+    let agents = match agents {
         Ok(agents) => agents,
         Err(error) => return nodes.into_iter().map(|node| (node, Err(error.to_string()))).collect(),
     };

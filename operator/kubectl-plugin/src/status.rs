@@ -66,8 +66,12 @@ struct GpuStatus {
 pub(crate) async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -> anyhow::Result<()> {
     let (gpu_node_api, node_api) = (cluster.everywhere::<GpuNode>(), cluster.everywhere::<Node>());
     let cached = || ListParams::default().match_any();
-    let (mut gpu_nodes, nodes) =
-        tokio::try_join!(cluster::list(&gpu_node_api, cached()), cluster::list(&node_api, cached()))?;
+    let (gpu_nodes, nodes, agents) = tokio::join!(
+        cluster::list(&gpu_node_api, cached()),
+        cluster::list(&node_api, cached()),
+        agents::find(cluster)
+    );
+    let (mut gpu_nodes, nodes) = (gpu_nodes?, nodes?);
     for name in &options.nodes {
         ensure!(
             gpu_nodes.iter().any(|node| &node.name_any() == name),
@@ -78,7 +82,8 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options, format: Option<For
     gpu_nodes.sort_by_key(ResourceExt::name_any);
     ensure!(!gpu_nodes.is_empty(), "no node shares its GPUs; run `kubectl aliquot doctor`");
 
-    let answers = agents::ask(cluster, gpu_nodes.iter().map(ResourceExt::name_any).collect(), PATIENCE).await;
+    let answers =
+        agents::ask(cluster, agents, gpu_nodes.iter().map(ResourceExt::name_any).collect(), PATIENCE).await;
     let nodes: HashMap<_, _> = nodes.iter().map(|node| (node.name_any(), node)).collect();
     let describe = |gpu_node: &GpuNode| {
         let name = gpu_node.name_any();

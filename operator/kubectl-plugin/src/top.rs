@@ -72,8 +72,13 @@ async fn gather(cluster: &Cluster) -> anyhow::Result<Top> {
         .iter()
         .filter_map(|fraction| fraction.status.as_ref())
         .filter(|status| !status.containers.is_empty());
-    let answers =
-        agents::ask(cluster, granted.filter_map(|status| status.node.clone()).collect(), PATIENCE).await;
+    let answers = agents::ask(
+        cluster,
+        agents::find(cluster).await,
+        granted.filter_map(|status| status.node.clone()).collect(),
+        PATIENCE,
+    )
+    .await;
     Ok(Top {
         containers: fractions.iter().flat_map(|fraction| rows(fraction, &answers)).collect(),
         notes: agents::gaps(&answers),

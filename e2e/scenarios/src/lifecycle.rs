@@ -96,7 +96,11 @@ fn the_helm_test_passes_and_says_why_when_it_does_not() -> Outcome {
     let failure = cluster.helm("test aliquot").unwrap_err().to_string();
     assert!(failure.contains("check the chart's daemonNodeSelector"), "{failure}");
     cluster.kubectl("label node node1 nvidia.com/gpu.present=true")?;
-    cluster.wait_until_ready()
+    cluster.wait_until_ready()?;
+    // Helm keeps a failed Job for its log, even through an uninstall, until the next test.
+    cluster.helm("test aliquot")?;
+    assert_eq!(cluster.kubectl("get jobs --namespace=aliquot --output=name")?, "");
+    Ok(())
 }
 
 #[test]

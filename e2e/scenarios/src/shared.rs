@@ -45,6 +45,7 @@ impl Lease {
         self.get("gpufractioningconfig/default").is_ok_and(|config| {
             let admission = &config["spec"]["admission"];
             config["status"]["conditions"][0]["status"] == "True"
+                && config["metadata"]["annotations"]["meta.helm.sh/release-name"] == "aliquot"
                 && admission["enabled"] == true
                 && admission["gate"] == true
         })

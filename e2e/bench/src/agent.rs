@@ -20,6 +20,9 @@ pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
     let plan = Plan::named("bench-agent");
     let cluster = Cluster::start(Assets::in_workspace(), &plan)?;
     let log = || fs::read_to_string(plan.folder.join("logs/relay.log")).unwrap_or_default();
+    // The test cluster's nodes keep their files in memory, and a real node keeps them on a disk.
+    let on_disk = r#"mkdir "$0" /var/lib/aliquot && mount --bind "$0" /var/lib/aliquot"#;
+    cluster.node_command(1, "sh").args(["-c", on_disk]).arg(plan.folder.join("state")).read()?;
     cluster.daemon("relay", Some(1), &[&std::env::current_exe()?.to_string_lossy(), "--relay"])?;
     cluster.install(&[&format!(
         "--set=fractioningAgent.nriSocketPath={},admission.binders={{admin}}",
@@ -84,8 +87,10 @@ fn report_answers(table: &mut Table, log: &str) -> anyhow::Result<()> {
             .collect()
     };
     ensure!(times("fractional").len() == LIFETIMES, "{} creations were timed", times("fractional").len());
-    let [plain, fractional] =
-        ["plain", "fractional"].map(|kind| [50, 99].map(|percent| quantile(times(kind), percent)));
+    let [echo, plain, fractional] =
+        ["echo", "plain", "fractional"].map(|kind| [50, 99].map(|percent| quantile(times(kind), percent)));
+    table
+        .note("an echo at the same moments: median; p99, ms", format_args!("{:.2}; {:.2}", echo[0], echo[1]));
     table.note(
         "CreateContainer of a plain container: median; p99, ms",
         format_args!("{:.2}; {:.2}", plain[0], plain[1]),

@@ -2,31 +2,34 @@
 
 use std::{
     fs,
-    io::{Read, Write},
+    io::{self, Read, Write},
     net::Shutdown,
     os::unix::net::{UnixListener, UnixStream},
     sync::mpsc,
     thread,
-    time::Instant,
+    time::{Duration, Instant},
 };
 
 pub(crate) const SOCKET: &str = "/run/relay/nri.sock";
 /// An answer with an adjustment is longer than this.
 const LONGEST_EMPTY_ANSWER: usize = 100;
 
-/// Prints a line for each `Synchronize` that is answered, and for each creation its kind and microseconds.
+/// Prints a line for each `Synchronize` that is answered, and for each creation its kind and microseconds, and an echo's.
 pub(crate) fn run() -> anyhow::Result<()> {
     fs::create_dir_all("/run/relay")?;
     for agent in UnixListener::bind(SOCKET)?.incoming() {
         let (agent, runtime) = (agent?, UnixStream::connect("/run/nri/nri.sock")?);
         // The runtime makes one call at a time, so the agent's next bytes answer it.
         let (calls, waiting) = mpsc::sync_channel(16);
+        let (echo, mirror) = UnixStream::pair()?;
+        pump(mirror.try_clone()?, mirror, |_| {});
         pump(runtime.try_clone()?, agent.try_clone()?, move |bytes| {
             let has = |method: &&str| bytes.windows(method.len()).any(|part| part == method.as_bytes());
-            _ = ["CreateContainer", "Synchronize"]
-                .into_iter()
-                .find(has)
-                .map(|method| calls.send((method, Instant::now())));
+            let Some(method) = ["CreateContainer", "Synchronize"].into_iter().find(has) else { return };
+            if let Ok(time) = round_trip(&echo) {
+                println!("echo {}", time.as_micros());
+            }
+            _ = calls.send((method, Instant::now()));
         });
         pump(agent, runtime, move |bytes| match waiting.try_recv() {
             Ok(("CreateContainer", since)) => {
@@ -38,6 +41,12 @@ pub(crate) fn run() -> anyhow::Result<()> {
         });
     }
     Ok(())
+}
+
+/// What the machine's scheduler alone makes an answer take.
+fn round_trip(mut echo: &UnixStream) -> io::Result<Duration> {
+    let started = Instant::now();
+    echo.write_all(&[0]).and_then(|()| echo.read_exact(&mut [0])).map(|()| started.elapsed())
 }
 
 fn pump(mut from: UnixStream, mut to: UnixStream, see: impl Fn(&[u8]) + Send + 'static) {

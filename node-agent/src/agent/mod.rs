@@ -19,6 +19,7 @@ mod programs;
 mod proof;
 mod resize;
 mod sanctions;
+mod shared;
 mod status;
 mod store;
 mod under_mps;
@@ -43,8 +44,9 @@ use tokio::{
 use self::{
     charge::{Charge, HAND_OVER},
     events::Events,
-    node::{Node, Shared},
+    node::Node,
     nvml::NvmlThread,
+    shared::Shared,
     store::Store,
     usage::Meter,
 };
@@ -142,20 +144,20 @@ async fn act_on_the_node(
 ) -> anyhow::Result<()> {
     agent.wait_for_charge().await?;
     let never: Infallible = tokio::select! {
-            result = driver_limits::answer_hooks(agent) => return result,
-            result = status::run(agent, client.clone()) => return result,
-            result = events::send(outbox, client) => return result,
-            never = metrics::serve(agent.clone()) => never,
-            never = proof::run(agent) => never,
-            never = resize::run(agent) => never,
-            never = compute::run(agent) => never,
-            never = compute::keep_survey(agent) => never,
-            never = under_mps::run(agent) => never,
-            never = under_mps::detach_departing(agent) => never,
-            never = audit::run(agent) => never,
-            never = patrol::run(agent) => never,
-    never = upkeep::run(agent) => never,
-        };
+        result = driver_limits::answer_hooks(agent) => return result,
+        result = status::run(agent, client.clone()) => return result,
+        result = events::send(outbox, client) => return result,
+        never = metrics::serve(agent.clone()) => never,
+        never = proof::run(agent) => never,
+        never = resize::run(agent) => never,
+        never = compute::run(agent) => never,
+        never = compute::keep_survey(agent) => never,
+        never = under_mps::run(agent) => never,
+        never = under_mps::detach_departing(agent) => never,
+        never = audit::run(agent) => never,
+        never = patrol::run(agent) => never,
+        never = upkeep::run(agent) => never,
+    };
     match never {}
 }
 

@@ -1,9 +1,6 @@
-//! What the agent knows of its node. All tasks share it, and none awaits while holding it.
+//! What the agent knows of its node.
 
-use std::{
-    collections::{BTreeMap, BTreeSet},
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::collections::{BTreeMap, BTreeSet};
 
 use aliquot_crds::{
     GpuUuid, Mebibytes, Reason,
@@ -11,7 +8,6 @@ use aliquot_crds::{
     gpu_node::{Gpu, GpuNodeSpec},
 };
 use serde::{Deserialize, Serialize};
-use tokio::sync::watch;
 
 use super::{
     compute::Survey,
@@ -218,47 +214,5 @@ impl Node {
 pub(super) fn log_failure(result: anyhow::Result<()>) {
     if let Err(error) = result {
         tracing::warn!("{error:#}");
-    }
-}
-
-pub(super) struct Shared {
-    node: Mutex<Node>,
-    updates: watch::Sender<()>,
-}
-
-impl Shared {
-    pub(super) fn new(node: Node) -> Self {
-        Self { node: Mutex::new(node), updates: watch::Sender::new(()) }
-    }
-
-    pub(super) fn lock(&self) -> MutexGuard<'_, Node> {
-        self.node.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    /// Makes a change that other tasks may have to act on.
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Node) -> T) -> T {
-        let result = change(&mut self.lock());
-        self.updates.send_replace(());
-        result
-    }
-
-    /// The same, if `change` returns that it made one.
-    pub(super) fn update_if(&self, change: impl FnOnce(&mut Node) -> bool) {
-        if change(&mut self.lock()) {
-            self.updates.send_replace(());
-        }
-    }
-
-    pub(super) fn updates(&self) -> Updates {
-        Updates(self.updates.subscribe())
-    }
-}
-
-pub(super) struct Updates(watch::Receiver<()>);
-
-impl Updates {
-    pub(super) async fn next(&mut self) {
-        // The sender lives as long as the agent.
-        _ = self.0.changed().await;
     }
 }

@@ -1,6 +1,6 @@
 //! Brings each grant in line with its pod as the API server has it.
 
-use std::{collections::BTreeMap, convert::Infallible};
+use std::{collections::BTreeMap, convert::Infallible, time::Duration};
 
 use aliquot_crds::{Fraction, GpuUuid, Mebibytes, Reason};
 
@@ -13,17 +13,19 @@ use super::{
     pods::PodView,
 };
 
+const GATHERING: Duration = Duration::from_millis(50);
+
 pub(super) async fn run(agent: &Agent) -> Infallible {
     let mut updates = agent.node.updates();
     loop {
-        updates.next().await;
-        // One at a time, since each changes the room left for the next. The update brings us round again.
+        // One at a time, since each changes the room left for the next.
         let next = next_change(&agent.node.lock());
         match next {
             Some(Change::Amend(new)) => agent.node.update(|node| apply(node, new)),
             Some(Change::End(key)) => agent.node.update(|node| node.revoke(|grant| grant.key == key)),
-            None => {}
+            None => updates.gathered_for(GATHERING).await,
         }
+        tokio::task::yield_now().await;
     }
 }
 

@@ -1,7 +1,7 @@
 //! Takes this node's settings from its `GpuNode`, and keeps the status equal to what the agent knows.
 //! A quiet node writes nothing.
 
-use std::{pin::pin, time::Duration};
+use std::{collections::BTreeMap, mem, pin::pin, time::Duration};
 
 use aliquot_crds::{
     ComputeMode, GpuNode, Reason,
@@ -12,16 +12,17 @@ use anyhow::Context;
 use futures::StreamExt;
 use k8s_openapi::jiff::Timestamp;
 use kube::{
-    Api, Client, Resource, ResourceExt,
-    api::{Patch, PatchParams},
+    Api, Client, ResourceExt,
+    api::{Patch, PatchParams, TypeMeta},
+    core::PartialObjectMeta,
     runtime::{WatchStreamExt, watcher::watch_object},
 };
-use serde_json::json;
+use serde::Serialize;
 
 use super::{
     Agent, audit, compute,
     grant::{Grant, GrantKey},
-    node::Node,
+    node::{Node, Tenant},
     proof::Enforcement,
     under_mps,
 };
@@ -29,39 +30,38 @@ use crate::backoff;
 
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
+/// Each write holds every grant, which is costly for the API server too.
+const GATHERING: Duration = Duration::from_millis(250);
 
 pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
     let (name, mut updates) = (&agent.options.node_name, agent.node.updates());
-    let api = Api::<GpuNode>::all(client);
-    let mut watch = pin!(watch_object(api.clone(), name).backoff(backoff::for_watches()));
+    let mut watch = pin!(watch_object(Api::all(client.clone()), name).backoff(backoff::for_watches()));
+    let api = Api::all(client);
     // The operator creates the object, and the watch tells when.
     let (mut stored, mut failed): (Option<GpuNode>, _) = (None, false);
-    // Of the settings in force. The answer to a write may already show later ones.
-    let mut generation = None;
     loop {
         tokio::select! {
             seen = watch.next() => match seen.context("the GpuNode watch ended")? {
                 Ok(seen) => {
                     if let Some(seen) = &seen {
-                        agent.node.update(|node| take_settings(node, seen));
-                        generation = seen.metadata.generation;
+                        agent.node.update_if(|node| take_settings(node, seen));
                     }
                     stored = seen;
                 }
                 Err(error) => tracing::warn!(%error, "cannot watch the GpuNode"),
             },
-            () = updates.next() => {}
+            () = updates.gathered_for(GATHERING) => {}
             () = tokio::time::sleep(RETRY), if failed => {}
         }
         failed = false;
-        let Some(GpuNode { status: current, .. }) = &stored else { continue };
+        let Some(GpuNode { metadata, status: current, .. }) = &mut stored else { continue };
         let mut status = describe(&mut agent.node.lock(), current.as_ref(), Timestamp::now());
         for condition in &mut status.conditions {
-            condition.observed_generation = generation;
+            condition.observed_generation = metadata.generation;
         }
         if current.as_ref() != Some(&status) {
             match write(&api, name, &status).await {
-                Ok(written) => stored = Some(written),
+                Ok(()) => *current = Some(status),
                 Err(error) => {
                     tracing::warn!("cannot write the GpuNode: {error:#}");
                     failed = true;
@@ -71,26 +71,39 @@ pub(super) async fn run(agent: &Agent, client: Client) -> anyhow::Result<()> {
     }
 }
 
-async fn write(api: &Api<GpuNode>, name: &str, status: &GpuNodeStatus) -> anyhow::Result<GpuNode> {
-    let patch = Patch::Apply(json!({
-        "apiVersion": GpuNode::api_version(&()),
-        "kind": GpuNode::kind(&()),
-        "metadata": { "name": name },
-        "status": status,
-    }));
+async fn write(
+    api: &Api<PartialObjectMeta<GpuNode>>,
+    name: &str,
+    status: &GpuNodeStatus,
+) -> anyhow::Result<()> {
+    #[derive(Debug, Serialize)]
+    struct Fields<'a> {
+        #[serde(flatten)]
+        kind: TypeMeta,
+        metadata: BTreeMap<&'a str, &'a str>,
+        status: &'a GpuNodeStatus,
+    }
+    let patch = Patch::Apply(Fields {
+        kind: TypeMeta::resource::<GpuNode>(),
+        metadata: [("name", name)].into(),
+        status,
+    });
     let parameters = PatchParams::apply("aliquot-agent").force();
-    Ok(tokio::time::timeout(WRITE_DEADLINE, api.patch_status(name, &parameters, &patch)).await??)
+    tokio::time::timeout(WRITE_DEADLINE, api.patch_status(name, &parameters, &patch)).await??;
+    Ok(())
 }
 
-fn take_settings(node: &mut Node, gpu_node: &GpuNode) {
+/// Returns whether they are news.
+fn take_settings(node: &mut Node, gpu_node: &GpuNode) -> bool {
     let installation = gpu_node.uid().unwrap_or_default();
+    let differ = node.record.installation != installation || node.record.settings != Some(gpu_node.spec);
     node.amend_record(|record| {
         if record.installation != installation {
             (record.installation, record.older_containers) = (installation, None);
         }
         record.settings = Some(gpu_node.spec);
     });
-    node.record_is_current = true;
+    !mem::replace(&mut node.record_is_current, true) || differ
 }
 
 /// A warning that the status gains is sent as an Event too.
@@ -113,13 +126,18 @@ fn describe(node: &mut Node, previous: Option<&GpuNodeStatus>, now: Timestamp) -
         .into_iter()
         .chain(warnings)
         .chain([(MPS_READY, under_mps::readiness(node))]);
+    let mut containers = BTreeMap::<_, Vec<_>>::new();
+    for (id, tenant) in &node.tenants {
+        containers.entry(&tenant.key).or_default().push((id.as_str(), tenant));
+    }
+    let report = |grant: &Grant| report(node, grant, containers.get(&grant.key).map_or(&[], Vec::as_slice));
     GpuNodeStatus {
         driver_version,
         backend: node.enforcement().ok().map(Enforcement::backend),
         memory: gpus.iter().map(|gpu| gpu.memory).sum(),
         booked: gpus.iter().map(|gpu| gpu.booked).sum(),
         gpus,
-        grants: node.grants.values().map(|grant| report(node, grant)).collect(),
+        grants: node.grants.values().map(report).collect(),
         conditions: conditions.map(|(type_, verdict)| verdict.into_condition(type_, previous, now)).collect(),
     }
 }
@@ -142,7 +160,7 @@ fn requests_fit(node: &Node, gpus: &[Gpu]) -> Verdict {
     overbooked.unwrap_or_else(|| Reason::WithinCapacity.because("each GPU can meet all its requests at once"))
 }
 
-fn report(node: &Node, grant: &Grant) -> gpu_node::Grant {
+fn report(node: &Node, grant: &Grant, containers: &[(&str, &Tenant)]) -> gpu_node::Grant {
     let Grant {
         key: GrantKey { namespace, pod, pod_uid, container },
         gpus,
@@ -152,8 +170,8 @@ fn report(node: &Node, grant: &Grant) -> gpu_node::Grant {
         shortfall,
         ..
     } = grant.clone();
-    let unadjusted = node.tenants.iter().find(|(_, tenant)| !tenant.adjusted && tenant.key == grant.key);
-    let running = node.tenants.values().find(|tenant| tenant.adjusted && tenant.key == grant.key);
+    let unadjusted = containers.iter().find(|(_, tenant)| !tenant.adjusted);
+    let running = containers.iter().map(|&(_, tenant)| tenant).find(|tenant| tenant.adjusted);
     let lost = running.filter(|tenant| tenant.has_lost_its_files).map(|_| {
         format!("the node's files of container {container} were deleted, so only the watchdog holds its new processes; restart it")
     });

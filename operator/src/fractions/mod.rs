@@ -3,7 +3,7 @@
 mod filter;
 mod plan;
 
-use std::{pin::pin, sync::Arc};
+use std::{pin::pin, sync::Arc, time::Duration};
 
 use aliquot_crds::{GpuFraction, GpuNode};
 use futures::{FutureExt, StreamExt, TryStreamExt, future};
@@ -27,6 +27,8 @@ use crate::{
 };
 
 const CONCURRENT_WRITES: u16 = 16;
+/// A new pod is created, annotated and bound in quick succession, and one description does for all three.
+const SETTLING: Duration = Duration::from_millis(100);
 
 struct Context {
     client: Client,
@@ -69,7 +71,7 @@ async fn run_with_prefix(client: Client, prefix: String) {
         cluster::cache(cluster::events(Api::<GpuNode>::all(client.clone()), everything()));
 
     let controller = Controller::for_stream(pod_changes, pods)
-        .with_config(controller::Config::default().concurrency(CONCURRENT_WRITES))
+        .with_config(controller::Config::default().concurrency(CONCURRENT_WRITES).debounce(SETTLING))
         .watches_stream(fraction_changes, |fraction| {
             fraction.namespace().map(|namespace| ObjectRef::new(&fraction.name_any()).within(&namespace))
         })

@@ -25,6 +25,7 @@ use crate::cuda::survey::Split;
 
 /// Processes end without a word to the agent.
 const INTERVAL: Duration = Duration::from_secs(1);
+const GATHERING: Duration = Duration::from_millis(20);
 
 /// The compute that a container has been given.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -45,7 +46,7 @@ impl Allotment {
 pub(super) async fn run(agent: &Agent) -> Infallible {
     let mut updates = agent.node.updates();
     loop {
-        _ = tokio::time::timeout(INTERVAL, updates.next()).await;
+        _ = tokio::time::timeout(INTERVAL, updates.gathered_for(GATHERING)).await;
         agent.node.update_if(settle);
     }
 }

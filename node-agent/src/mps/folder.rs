@@ -70,7 +70,10 @@ impl Folder {
             fs::read(self.0.join("status.json")).ok().and_then(|text| serde_json::from_slice(&text).ok());
         match written {
             Some(status) if is_listening(&self.supervisor_socket()) => status,
-            None if is_listening(&self.0.join("control")) => {
+            // An older supervisor links no socket for clients, and after a rollback runs beside our last status.
+            _ if is_listening(&self.0.join("control"))
+                && !is_listening(&self.for_clients().join("control")) =>
+            {
                 Status { state: State::Unreported, ..Status::default() }
             }
             last => Status { state: State::Down, ..last.unwrap_or_default() },
@@ -131,13 +134,24 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let folder = Folder(root.path().into());
         assert_eq!(folder.status().state, State::Down);
-        let _daemon = UnixListener::bind(root.path().join("control")).unwrap();
-        assert_eq!(folder.status().state, State::Unreported);
 
         let supervisor = UnixListener::bind(folder.supervisor_socket()).unwrap();
+        let _daemon = UnixListener::bind(root.path().join("control")).unwrap();
+        fs::create_dir(folder.for_clients()).unwrap();
+        fs::hard_link(root.path().join("control"), folder.for_clients().join("control")).unwrap();
         folder.publish(&Status { state: State::Serving, restarts: 3, ..Status::default() }).unwrap();
         assert_eq!(folder.status().state, State::Serving);
         drop(supervisor);
         assert_eq!(folder.status(), Status { state: State::Down, restarts: 3, ..Status::default() });
+    }
+
+    #[test]
+    fn an_older_supervisors_mps_is_not_taken_for_down_even_after_a_rollback() {
+        let root = tempfile::tempdir().unwrap();
+        let folder = Folder(root.path().into());
+        let _daemon = UnixListener::bind(root.path().join("control")).unwrap();
+        assert_eq!(folder.status().state, State::Unreported);
+        folder.publish(&Status { state: State::Idle, ..Status::default() }).unwrap();
+        assert_eq!(folder.status().state, State::Unreported);
     }
 }

@@ -52,7 +52,8 @@ impl Kind {
             Self::Steady | Self::Sharing => each_second(r"context\nsms\nalloc 6000\nalloc 1000\nalloc 200\n"),
             Self::Burster => each_second(r"context\nalloc 30000\nalloc 8000\nalloc 2000\nalloc 500\n"),
             Self::Rogue => format!("sleep 4; LD_PRELOAD={UNGUARDING_LIBRARY} probe hold 1500"),
-            Self::Plain => "probe hold 100".into(),
+            // It must outlive a refusal on a full card, or its own exit would look like our doing.
+            Self::Plain => each_second(r"context\n"),
         };
         // A process that has lost its context carries on, so only Aliquot can restart it.
         format!("trap exit TERM; while :; do {program}; sleep 1; done >/dev/null 2>&1 & wait")

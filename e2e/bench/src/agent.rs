@@ -87,16 +87,16 @@ fn report_answers(table: &mut Table, log: &str) -> anyhow::Result<()> {
             .collect()
     };
     ensure!(times("fractional").len() == LIFETIMES, "{} creations were timed", times("fractional").len());
-    let [echo, plain, fractional] =
-        ["echo", "plain", "fractional"].map(|kind| [50, 99].map(|percent| quantile(times(kind), percent)));
-    table
-        .note("an echo at the same moments: median; p99, ms", format_args!("{:.2}; {:.2}", echo[0], echo[1]));
-    table.note(
-        "CreateContainer of a plain container: median; p99, ms",
-        format_args!("{:.2}; {:.2}", plain[0], plain[1]),
-    );
-    table.note("CreateContainer of a fractional one: median, ms", format_args!("{:.2}", fractional[0]));
-    table.under("CreateContainer of a fractional one: p99, ms", fractional[1], 2.0);
+    let median_and_p99 = |kind| [50, 99].map(|percent| quantile(times(kind), percent));
+    for (kind, what) in
+        [("echo", "an echo at the same moments"), ("plain", "CreateContainer of a plain container")]
+    {
+        let [median, p99] = median_and_p99(kind);
+        table.note(format_args!("{what}: median; p99, ms"), format_args!("{median:.2}; {p99:.2}"));
+    }
+    let [median, p99] = median_and_p99("fractional");
+    table.note("CreateContainer of a fractional one: median, ms", format_args!("{median:.2}"));
+    table.under("CreateContainer of a fractional one: p99, ms", p99, 2.0);
     Ok(())
 }
 

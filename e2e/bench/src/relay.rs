@@ -14,7 +14,7 @@ pub(crate) const SOCKET: &str = "/run/relay/nri.sock";
 /// An answer with an adjustment is longer than this.
 const LONGEST_EMPTY_ANSWER: usize = 100;
 
-/// Prints a line for each `Synchronize` that is answered, and for each creation its kind and microseconds, and an echo's.
+/// Prints a line for each `Synchronize` that is answered, and the kind and microseconds of each creation and echo.
 pub(crate) fn run() -> anyhow::Result<()> {
     fs::create_dir_all("/run/relay")?;
     for agent in UnixListener::bind(SOCKET)?.incoming() {

@@ -54,7 +54,7 @@ fn structure(size: usize, fields: &[(usize, u64)]) -> Vec<u32> {
 
 /// Opens the control device. The daemon tells descriptions apart by their file position, and sees the last close of
 /// one by the lock on that byte.
-pub fn open_control() -> io::Result<File> {
+fn open_control() -> io::Result<File> {
     let mut file = File::options().read(true).write(true).open(CONTROL_DEVICE)?;
     let id = file.seek(SeekFrom::Start(1 << 61 | RandomState::new().hash_one(std::process::id()) >> 4))?;
     let lock = libc::flock { l_type: 0, l_whence: 0, l_start: id.cast_signed(), l_len: 1, l_pid: 0 };

@@ -36,6 +36,7 @@ proptest! {
     #[test]
     fn no_run_of_calls_takes_the_charge_past_the_limit_or_writes_outside_a_buffer(
         calls in vec((select(&NUMBERS[..]), select(&LENGTHS[..]), any_bytes(46), any_bytes(32), 0..2200_u32), 1..12),
+        honest_bytes in 1..6 * MIB,
     ) {
         let container = Container::new(MIB, 8 * MIB);
         let (mut guard, device) = (container.process(), container.open_device());
@@ -44,7 +45,7 @@ proptest! {
             put(&mut alloc_device, 0, &[handle, 0, 0, 0, 0, 0, 0, 0, 1 - handle, 0, 0, 0, 0x80]);
             intercept(&mut guard, &device, 0x2B, &mut alloc_device, &|_, _| {});
         }
-        for (number, length, mut argument, mut params, params_size) in calls {
+        for (handle, (number, length, mut argument, mut params, params_size)) in (100..).zip(calls) {
             // What a program must get right for the driver too: a pointer, and the size behind it.
             params.resize(4096, 0xEE);
             if [0x2A, 0x2B].contains(&number) {
@@ -55,6 +56,13 @@ proptest! {
             let beyond = (argument[length..].to_vec(), params[stated..].to_vec());
             intercept(&mut guard, &device, number, &mut argument[..length], &|_, _| {});
             prop_assert_eq!((&argument[length..], &params[stated..]), (&beyond.0[..], &beyond.1[..]));
+
+            // Noise almost never amounts to an allocation, so a well-formed one presses on the limit.
+            let (mut allocation, mut size) = ([0; 32], [0; 128]);
+            put(&mut allocation, 0, &[0, 0, 0, 0, 1, 0, 0, 0, handle, 0, 0, 0, 0x40]);
+            put(&mut size, 64, &honest_bytes.to_le_bytes());
+            put_pointer(&mut allocation, 16, &mut size);
+            intercept(&mut guard, &device, 0x2B, &mut allocation, &|_, _| {});
             prop_assert!(container.used(0) <= 8 * MIB);
         }
     }

@@ -16,6 +16,7 @@ const ALLOC: u8 = 0x2B;
 const CONTROL: u8 = 0x2A;
 const OTHER_CALLS: [u8; 6] = [0x27, 0x29, 0x34, 0x35, 0x4A, 0xD3];
 const MEMORY_INFO_BY_POINTER: u32 = 0x2080_1301;
+const UVM_MAP_SIZE: usize = 9264;
 
 static RECORD_MOVES: LazyLock<bool> = LazyLock::new(|| std::env::var_os("IOCTL_RECORD_MOVES").is_some());
 
@@ -59,7 +60,7 @@ fn argument_size(request: c_ulong) -> Option<usize> {
     }
     // The calls on /dev/nvidia-uvm state no size. These hold from r550 on.
     let size = match request {
-        0x21 => 9264,
+        0x21 => UVM_MAP_SIZE,
         0x22 => 16,
         0x42 => 40,
         0x49 => 24,
@@ -113,14 +114,20 @@ unsafe fn copy(from: *const u8, size: usize) -> Vec<u8> {
 
 fn append(fd: c_int, number: u8, buffers: [&[u8]; 4]) {
     let Some(path) = std::env::var_os("IOCTL_RECORDING") else { return };
-    let buffers = buffers.map(|bytes| {
-        let used = bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1);
-        format!("{}:{}", bytes.len(), hex::encode(&bytes[..used]))
-    });
+    let buffers = buffers.map(|bytes| format!("{}:{}", bytes.len(), digits(bytes)));
     let line = format!("call {} {fd} {number:02x} {}\n", std::process::id(), buffers.join(" "));
     let written =
         OpenOptions::new().append(true).open(path).and_then(|mut file| file.write_all(line.as_bytes()));
     if let Err(error) = written {
         eprintln!("ioctl recorder: {error}");
     }
+}
+
+/// The argument that maps memory has 9 KiB of zeros between its start and its last 24 bytes.
+fn digits(bytes: &[u8]) -> String {
+    if bytes.len() == UVM_MAP_SIZE {
+        let (start, end) = bytes.split_at(UVM_MAP_SIZE - 24);
+        return format!("{}..{}", digits(start), digits(end));
+    }
+    hex::encode(&bytes[..bytes.iter().rposition(|&byte| byte != 0).map_or(0, |last| last + 1)])
 }

@@ -56,7 +56,7 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -
     // SAFETY: the caller's own arguments go on unchanged.
     let result = unsafe { NEXT_IOCTL(fd, request, argument) };
     if let Some((call, mut mover)) = locked.filter(|_| result == 0) {
-        mover.record(&call);
+        mover.record(&Next, &call);
     }
     result
 }
@@ -64,13 +64,17 @@ pub unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -
 /// Moves every block that can move. Returns the bytes moved, or -1 after printing why the move failed.
 #[unsafe(no_mangle)]
 pub extern "C" fn move_everything(to_host: bool) -> i64 {
-    let place = if to_host { Place::Host } else { Place::Card };
     let (mut mover, mut total) = (mover(), 0);
-    let mut take = |bytes: u64| {
+    for gpu in 0..MOST_GPUS {
+        let bytes = mover.movable_bytes(gpu, if to_host { Place::Card } else { Place::Host });
+        if to_host {
+            _ = mover.select_to_spill(gpu, bytes, bytes);
+        } else {
+            mover.select_to_restore(gpu, bytes, bytes);
+        }
         total += bytes.cast_signed();
-        true
-    };
-    match (0..MOST_GPUS).try_for_each(|gpu| mover.move_to(&Next, gpu, place, &mut take)) {
+    }
+    match mover.move_selected(&Next) {
         Ok(()) => total,
         Err(error) => {
             eprintln!("round trip: {error}");

@@ -59,6 +59,7 @@ pub(crate) mod class {
 
 pub(crate) mod command {
     pub(crate) const DISABLE_CHANNELS: u32 = 0x2080_110B;
+    pub(crate) const SCHEDULE_GROUP: u32 = 0xA06C_0101;
     pub(crate) const SCHEDULE: u32 = 0xA06F_0103;
     pub(crate) const BIND: u32 = 0xA06F_0104;
     pub(crate) const GET_SUBMIT_TOKEN: u32 = 0xC36F_0108;
@@ -78,7 +79,7 @@ pub(crate) mod uvm {
 
     /// How the arguments of `MAP`, `UNMAP` and `CREATE_RANGE` start.
     #[repr(C)]
-    #[derive(Clone, Copy, Pod, Zeroable)]
+    #[derive(Clone, Copy, PartialEq, Eq, Pod, Zeroable)]
     pub(crate) struct Range {
         pub(crate) base: u64,
         pub(crate) length: u64,
@@ -103,7 +104,7 @@ pub(crate) mod uvm {
     #[derive(Clone, Copy, Pod, Zeroable)]
     pub(crate) struct MapHead {
         pub(crate) range: Range,
-        offset: u64,
+        pub(crate) offset: u64,
         pub(crate) gpu_uuid: [u32; 4],
         attributes: [u32; 5],
         start_of_second_gpu: u32,
@@ -268,9 +269,13 @@ pub(crate) struct MemoryParams {
     pub(crate) flags: u32,
     pub(crate) surface: [u32; 3],
     pub(crate) attributes: u32,
-    pub(crate) middle: [u32; 9],
+    pub(crate) more_attributes_and_format: [u32; 2],
+    pub(crate) middle: [u32; 7],
     pub(crate) size: u64,
-    pub(crate) rest: [u64; 6],
+    pub(crate) alignment: u64,
+    pub(crate) offset: u64,
+    pub(crate) last_byte: u64,
+    pub(crate) rest: [u64; 3],
 }
 
 /// The start of `NV_CHANNEL_ALLOC_PARAMS`. The arrays have an entry for each subdevice.

@@ -40,6 +40,26 @@ pub(crate) struct Block {
     pub(crate) fixed: bool,
     /// The block's contents, while they are on the host.
     pub(crate) host: Option<Pages>,
+    pub(crate) part: Option<Part>,
+    /// What the next move does with it.
+    pub(crate) step: Option<Step>,
+}
+
+/// The start of a spilled block, kept on the card in an object of its own. The driver cannot split an object, and
+/// without this a container that has one large block would lose its request with its burst.
+#[derive(Clone, Copy)]
+pub(crate) struct Part {
+    pub(crate) handle: u32,
+    pub(crate) bytes: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Step {
+    Out,
+    Back,
+    PartOut,
+    /// With the size of the part.
+    PartBack(u64),
 }
 
 /// The call that mapped a block into its CUDA context, kept so that it can be repeated.
@@ -48,6 +68,12 @@ pub(crate) struct Mapping {
     pub(crate) fd: c_int,
     pub(crate) head: uvm::MapHead,
     pub(crate) tail: uvm::MapTail,
+}
+
+impl Mapping {
+    pub(crate) fn block(&self) -> Id {
+        Id { client: self.tail.client, handle: self.tail.memory }
+    }
 }
 
 impl Block {
@@ -59,7 +85,20 @@ impl Block {
         if self.host.is_some() { Place::Host } else { Place::Card }
     }
 
-    pub(crate) fn can_leave(&self, device: Id, place: Place) -> bool {
-        self.device == device && self.place() == place && self.mapping.is_some() && !self.fixed
+    pub(crate) fn can_leave(&self, place: Place) -> bool {
+        self.place() == place && self.mapping.is_some() && !self.fixed
+    }
+
+    pub(crate) fn bytes_on_card(&self) -> u64 {
+        if self.host.is_some() { self.part.map_or(0, |part| part.bytes) } else { self.bytes }
+    }
+
+    /// The step that moves what the block has in `place`, or the one that must come before that.
+    pub(crate) fn step_from(&self, place: Place) -> Step {
+        match (self.part, place) {
+            (Some(_), _) => Step::PartOut,
+            (None, Place::Card) => Step::Out,
+            (None, Place::Host) => Step::Back,
+        }
     }
 }

@@ -1,12 +1,12 @@
-//! Decodes the process's own calls to the driver. All reading of the process's buffers happens here.
+//! Decodes the process's own calls to the driver. All access to the process's buffers happens here.
 
 use core::ffi::c_int;
 
 use bytemuck::Pod;
 
 use crate::{
-    abi::{Branch, Control, Dup, Free, MemoryParams, NVIDIA, RegisterMemory, class, request, uvm},
-    block::{Id, Mapping},
+    abi::{Branch, Control, Dup, Free, MemoryParams, NVIDIA, RegisterMemory, class, command, request, uvm},
+    block::{Block, Id, Mapping},
 };
 
 /// The size of `NV00F8_ALLOCATION_PARAMETERS`, which name the video memory behind the fabric memory.
@@ -25,6 +25,7 @@ enum Kind {
     Free,
     Duplicate,
     RegisterMemory,
+    Schedule,
     /// The call shares, exports or maps the objects that the buffer names.
     Use(Buffer),
     Uvm(u32),
@@ -37,6 +38,7 @@ pub(crate) enum Effect {
     Freed(Id),
     Duplicated { id: Id, parent: u32, source: u32 },
     RegisteredMemory { device: Id },
+    Scheduled(Id),
     Used(Buffer),
     OpenedUvm,
     MadeRange(uvm::Range),
@@ -46,6 +48,9 @@ pub(crate) enum Effect {
 }
 
 impl Call {
+    /// The first call on `/dev/nvidia-uvm`, which the mover must see even if no other call has come before it.
+    pub const FIRST_UVM_REQUEST: u32 = uvm::INITIALIZE;
+
     /// `None` for nearly every call, at the cost of a few comparisons.
     ///
     /// # Safety
@@ -72,8 +77,13 @@ impl Call {
             request::REGISTER_MEMORY => Kind::RegisterMemory,
             request::CONTROL => {
                 let control: Control = argument.read(0)?;
-                let size = shares_memory(control.command).then_some(control.params_size as usize)?;
-                Kind::Use(argument.follow(16, size)?)
+                match control.command {
+                    command::SCHEDULE | command::SCHEDULE_GROUP => Kind::Schedule,
+                    other if shares_memory(other) => {
+                        Kind::Use(argument.follow(16, control.params_size as usize)?)
+                    }
+                    _ => return None,
+                }
             }
             request::SHARE
             | request::HEAP_CONTROL
@@ -103,6 +113,10 @@ impl Call {
                 let device = Id { client, handle: parent };
                 (status == 0 && class == class::PROCESS_MEMORY).then_some(Effect::RegisteredMemory { device })
             }
+            Kind::Schedule => {
+                let Control { client, object: handle, status, .. } = argument.read(0)?;
+                (status == 0).then_some(Effect::Scheduled(Id { client, handle }))
+            }
             Kind::Use(handles) => Some(Effect::Used(handles)),
             Kind::Uvm(uvm::INITIALIZE) => Some(Effect::OpenedUvm),
             Kind::Uvm(_) if !on_uvm => None,
@@ -110,15 +124,54 @@ impl Call {
             Kind::Uvm(uvm::FREE_RANGE) => argument.read(0).map(|base| Effect::FreedRange { base }),
             Kind::Uvm(uvm::UNMAP) => argument.read(0).map(Effect::Unmapped),
             Kind::Uvm(_) => {
-                let head: uvm::MapHead = argument.read(0)?;
-                let tail: uvm::MapTail = argument.read(branch.uvm_map_size() - size_of::<uvm::MapTail>())?;
+                let mapping = self.mapping(branch)?;
                 // A mapping that fails has already removed whatever was there.
-                Some(match tail.status {
-                    0 => Effect::Mapped(Mapping { fd: self.fd, head, tail }),
-                    _ => Effect::Unmapped(head.range),
+                Some(if mapping.tail.status == 0 {
+                    Effect::Mapped(mapping)
+                } else {
+                    Effect::Unmapped(mapping.head.range)
                 })
             }
         }
+    }
+
+    /// Whether the call would use a spilled block in a way that later moves could not follow.
+    pub(crate) fn needs_on_card(&self, block: &Block, branch: Branch, on_uvm: bool) -> bool {
+        let cuts = |range: uvm::Range| {
+            block.mapping.is_some_and(|own| range.overlaps(own.head.range) && !range.contains(own.head.range))
+        };
+        match self.kind {
+            Kind::Duplicate => self.argument.read(0).is_some_and(|dup: Dup| dup.source == block.handle),
+            Kind::Use(handles) => handles.words().any(|word| word == block.handle),
+            Kind::Uvm(uvm::UNMAP) if on_uvm => self.argument.read(0).is_some_and(cuts),
+            Kind::Uvm(uvm::MAP) if on_uvm => self.mapping(branch).is_some_and(|new| {
+                let is_plain = block.mapping.is_none() && block.part.is_none() && new.tail.gpus == 1;
+                cuts(new.head.range) || (new.block() == block.id() && !is_plain)
+            }),
+            _ => false,
+        }
+    }
+
+    /// The parent, the new handle and the parameters, if the call asks for video memory.
+    pub(crate) fn asked_block(&self) -> Option<(Id, u32, MemoryParams)> {
+        let ([client, parent, handle], Kind::Alloc(asked)) = (self.argument.read::<[u32; 3]>(0)?, &self.kind)
+        else {
+            return None;
+        };
+        Some((Id { client, handle: parent }, handle, (*asked)?))
+    }
+
+    /// Answers a request for video memory in the driver's place.
+    pub(crate) fn grant(&self, given: MemoryParams) {
+        if let Some(params) = self.argument.follow(16, size_of::<MemoryParams>()) {
+            params.write(0, given);
+        }
+        self.argument.write(self.argument.alloc_status_at(), 0_u32);
+    }
+
+    fn mapping(&self, branch: Branch) -> Option<Mapping> {
+        let tail = self.argument.read(branch.uvm_map_size() - size_of::<uvm::MapTail>())?;
+        Some(Mapping { fd: self.fd, head: self.argument.read(0)?, tail })
     }
 }
 
@@ -130,8 +183,7 @@ fn shares_memory(command: u32) -> bool {
 
 fn allocated(argument: Buffer, asked: Option<MemoryParams>) -> Option<Effect> {
     let [client, parent, handle, class] = argument.read(0)?;
-    // The call has a short form of 32 bytes.
-    let status: u32 = argument.read(if argument.length == 32 { 28 } else { 40 })?;
+    let status: u32 = argument.read(argument.alloc_status_at())?;
     let id = (status == 0).then_some(Id { client, handle })?;
     if let Some(asked) = asked {
         return Some(Effect::MadeBlock { id, parent, asked, given: argument.params()? });
@@ -148,7 +200,7 @@ fn allocated(argument: Buffer, asked: Option<MemoryParams>) -> Option<Effect> {
 /// driver's interface, so the promise made to [`Call::decode`] covers it.
 #[derive(Clone, Copy)]
 pub(crate) struct Buffer {
-    start: *const u8,
+    start: *mut u8,
     length: usize,
 }
 
@@ -157,7 +209,7 @@ impl Buffer {
         (0..).step_by(4).map_while(move |offset| self.read(offset))
     }
 
-    fn new(start: *const u8, length: usize) -> Self {
+    fn new(start: *mut u8, length: usize) -> Self {
         Self { start, length: if start.is_null() { 0 } else { length } }
     }
 
@@ -167,8 +219,20 @@ impl Buffer {
         fits.then(|| unsafe { self.start.add(offset).cast::<T>().read_unaligned() })
     }
 
+    fn write<T: Pod>(self, offset: usize, value: T) {
+        if self.read::<T>(offset).is_some() {
+            // SAFETY: the value lies inside the buffer, to which the driver would write as well.
+            unsafe { self.start.add(offset).cast::<T>().write_unaligned(value) }
+        }
+    }
+
+    /// The call that allocates has a short form of 32 bytes.
+    fn alloc_status_at(self) -> usize {
+        if self.length == 32 { 28 } else { 40 }
+    }
+
     fn follow(self, pointer_at: usize, length: usize) -> Option<Self> {
-        Some(Self::new(core::ptr::with_exposed_provenance(self.read(pointer_at)?), length))
+        Some(Self::new(core::ptr::with_exposed_provenance_mut(self.read(pointer_at)?), length))
     }
 
     /// The start of an allocation's parameters.

@@ -31,12 +31,23 @@ pub(crate) struct Object<'a> {
     client: &'a Client<'a>,
     parent: u32,
     pub(crate) handle: u32,
+    is_kept: bool,
+}
+
+impl Object<'_> {
+    /// Lets the object outlive this value, and returns its handle.
+    pub(crate) fn keep(&mut self) -> u32 {
+        self.is_kept = true;
+        self.handle
+    }
 }
 
 impl Drop for Object<'_> {
     fn drop(&mut self) {
-        // An object that cannot be freed goes when the process ends.
-        _ = with_retries(|| self.client.free(self.parent, self.handle));
+        if !self.is_kept {
+            // An object that cannot be freed goes when the process ends.
+            _ = with_retries(|| self.client.free(self.parent, self.handle));
+        }
     }
 }
 
@@ -71,15 +82,20 @@ impl<'a> Client<'a> {
         let (client, handle) = (self.context.client, self.new_handle());
         // SAFETY: no class that the mover makes has more than 512 bytes of parameters, or follows a pointer in them.
         unsafe { self.call(step, Alloc { client, parent, handle, class, params, ..Alloc::default() }) }?;
-        Ok(Object { client: self, parent, handle })
+        Ok(Object { client: self, parent, handle, is_kept: false })
     }
 
-    /// Pins the pages, and makes a memory object of them.
-    pub(crate) fn register(&self, pages: &Pages, bytes: u64) -> Result<Object<'_>, Failure> {
+    /// Takes charge of an object under the device.
+    pub(crate) fn adopt(&self, handle: u32) -> Object<'_> {
+        Object { client: self, parent: self.context.device, handle, is_kept: false }
+    }
+
+    /// Pins the pages, and makes a memory object of them, under a handle of the mover's own unless one is given.
+    pub(crate) fn register(&self, pages: &Pages, handle: Option<u32>) -> Result<Object<'_>, Failure> {
         /// Not contiguous, cached, and not mapped again for the CPU.
         const FLAGS: u32 = 1 << 4 | 1 << 12 | 1 << 30;
-        let Context { client, device: parent, gpu_fd, .. } = self.context;
-        let handle = self.new_handle();
+        let Context { client, device: parent, .. } = self.context;
+        let (gpu_fd, handle) = (self.context.gpu_fd()?, handle.unwrap_or_else(|| self.new_handle()));
         let argument = RegisterMemory {
             client,
             parent,
@@ -87,20 +103,20 @@ impl<'a> Client<'a> {
             class: class::PROCESS_MEMORY,
             flags: FLAGS,
             address: pages.address(),
-            last_byte: bytes.saturating_sub(1),
+            last_byte: pages.bytes().saturating_sub(1),
             fd: -1,
             ..RegisterMemory::default()
         };
         // SAFETY: the address is that of pages to which no Rust reference exists.
         unsafe { self.call_on(gpu_fd, "pin host memory", argument) }?;
-        Ok(Object { client: self, parent, handle })
+        Ok(self.adopt(handle))
     }
 
     /// A second handle on a memory object, which keeps the memory alive.
     pub(crate) fn duplicate(&self, memory: u32) -> Result<Object<'_>, Failure> {
         let handle = self.new_handle();
         self.duplicate_as(memory, handle)?;
-        Ok(Object { client: self, parent: self.context.device, handle })
+        Ok(self.adopt(handle))
     }
 
     pub(crate) fn duplicate_as(&self, source: u32, handle: u32) -> Result<(), Failure> {

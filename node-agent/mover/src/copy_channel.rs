@@ -12,7 +12,7 @@ use crate::{
     block::Place,
     client::{Client, Object},
     error::{Cause, Failure},
-    objects::Context,
+    objects::{Context, Engines},
     pages::Pages,
 };
 
@@ -59,6 +59,7 @@ impl Span {
 
 pub(crate) struct CopyChannel<'a> {
     client: &'a Client<'a>,
+    copier_class: u32,
     buffer_address: u64,
     token: u32,
     ring_put: u32,
@@ -73,10 +74,10 @@ pub(crate) struct CopyChannel<'a> {
 }
 
 impl<'a> CopyChannel<'a> {
-    pub(crate) fn new(space: &AddressSpace<'a>) -> Result<Self, Failure> {
-        let client = space.client;
-        let Context { device, subdevice, control_fd, gpu_fd, copy_engine: engine, .. } = client.context;
-        let Context { channel_class, copier_class, doorbell_class, .. } = client.context;
+    pub(crate) fn new(space: &AddressSpace<'a>, engines: Engines) -> Result<Self, Failure> {
+        let (client, gpu_fd) = (space.client, space.client.context.gpu_fd()?);
+        let Context { device, subdevice, control_fd, .. } = client.context;
+        let Engines { copy_engine: engine, channel_class, copier_class, doorbell_class } = engines;
 
         let buffer_object = make_buffer(client)?;
         let buffer = client.map_for_cpu(&buffer_object, control_fd, BUFFER_SIZE)?;
@@ -110,6 +111,7 @@ impl<'a> CopyChannel<'a> {
 
         Ok(Self {
             client,
+            copier_class,
             buffer_address,
             token: u32::from_ne_bytes(token),
             ring_put: 0,
@@ -127,7 +129,7 @@ impl<'a> CopyChannel<'a> {
     pub(crate) fn copy(&mut self, spans: impl Iterator<Item = Span>) -> Result<(), Failure> {
         let mut pieces = spans.flat_map(Span::pieces).peekable();
         while pieces.peek().is_some() {
-            let select_copier = [header(SET_OBJECT, 1), self.client.context.copier_class];
+            let select_copier = [header(SET_OBJECT, 1), self.copier_class];
             self.buffer.write(COMMANDS, &select_copier);
             let mut end = COMMANDS + size_of_val(&select_copier);
             while let Some(piece) = pieces.next_if(|_| end + size_of::<Commands>() <= BUFFER_SIZE) {

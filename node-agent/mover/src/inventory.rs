@@ -9,6 +9,7 @@ use crate::{
     call::{Call, Effect},
     error::{Failure, try_push},
     objects::Objects,
+    pages::Pages,
 };
 
 /// Smaller blocks are the driver's own, and are not worth a move.
@@ -21,30 +22,48 @@ pub(crate) struct Inventory {
     pub(crate) blocks: Vec<Block>,
     /// Why a call could not be noted. It may have made a channel, so no move is safe any more.
     pub(crate) missed_call: Option<Failure>,
+    /// False if the process never spills, so that only its channels matter.
+    follows_blocks: bool,
     uvm_fds: Vec<c_int>,
     /// Since r590 the call that frees a range gives only its base.
     ranges: Vec<uvm::Range>,
+    /// The newest range, while nothing is mapped in it. It spares each allocation a search of all blocks.
+    empty_range: Option<uvm::Range>,
+}
+
+/// What a call leaves for the mover to do.
+pub(crate) enum Sequel {
+    /// There is a new channel on the GPU with this instance number.
+    NewChannel(u32),
+    /// A spilled block has been freed, and its part on the card must go too.
+    FreePart { device: Id, handle: u32 },
 }
 
 impl Inventory {
-    pub(crate) const fn new() -> Self {
+    pub(crate) const fn new(follows_blocks: bool) -> Self {
         Self {
             objects: Objects::new(),
             blocks: Vec::new(),
             missed_call: None,
+            follows_blocks,
             uvm_fds: Vec::new(),
             ranges: Vec::new(),
+            empty_range: None,
         }
     }
 
-    pub(crate) fn record(&mut self, call: &Call, branch: Branch) {
-        if let Some(effect) = call.effect(branch, self.uvm_fds.contains(&call.fd)) {
-            self.missed_call = self.apply(call.fd, &effect).err().or(self.missed_call);
-        }
+    pub(crate) fn is_on_uvm(&self, call: &Call) -> bool {
+        self.uvm_fds.contains(&call.fd)
     }
 
-    fn apply(&mut self, fd: c_int, effect: &Effect) -> Result<(), Failure> {
+    pub(crate) fn record(&mut self, call: &Call, branch: Branch) -> Option<Sequel> {
+        let effect = call.effect(branch, self.is_on_uvm(call))?;
+        self.apply(call.fd, &effect).inspect_err(|&failure| self.missed_call = Some(failure)).ok()?
+    }
+
+    fn apply(&mut self, fd: c_int, effect: &Effect) -> Result<Option<Sequel>, Failure> {
         match *effect {
+            Effect::MadeBlock { .. } | Effect::OpenedUvm if !self.follows_blocks => {}
             Effect::MadeObject { id, class: class::DEVICE, detail, .. } => {
                 self.objects.add_device(id, detail.unwrap_or(0), fd)?;
             }
@@ -53,11 +72,15 @@ impl Inventory {
             }
             Effect::MadeObject { id, parent, class, detail } => {
                 self.objects.add(id, Id { handle: parent, ..id }, class, detail)?;
+                return Ok(self.objects.gpu_of_channel(id).map(Sequel::NewChannel));
             }
+            // The mover itself has answered this call.
+            Effect::MadeBlock { id, .. } if self.blocks.last().is_some_and(|block| block.id() == id) => {}
             Effect::MadeBlock { id, parent, asked, given } => {
-                self.add_block(Id { handle: parent, ..id }, id.handle, &asked, &given)?;
+                self.add_block(Id { handle: parent, ..id }, id.handle, &asked, &given, None)?;
             }
-            Effect::Freed(id) => self.free(id),
+            Effect::Freed(id) => return Ok(self.free(id)),
+            Effect::Scheduled(id) => self.objects.schedule(id),
             Effect::Duplicated { id, parent, source } => {
                 self.fix(source);
                 // The call does not state a class. An MPS client gets its compute channels' group this way.
@@ -71,9 +94,12 @@ impl Inventory {
             // Any word may be a handle. That needs no layout, and a chance match only keeps a block where it is.
             Effect::Used(buffer) => buffer.words().for_each(|word| self.fix(word)),
             Effect::OpenedUvm => try_push(&mut self.uvm_fds, fd)?,
-            Effect::MadeRange(range) => try_push(&mut self.ranges, range)?,
+            Effect::MadeRange(range) => {
+                self.empty_range = Some(range);
+                try_push(&mut self.ranges, range)?;
+            }
             Effect::FreedRange { base } => {
-                if let Some(index) = self.ranges.iter().position(|range| range.base == base) {
+                if let Some(index) = self.ranges.iter().rposition(|range| range.base == base) {
                     let range = self.ranges.swap_remove(index);
                     self.unmap(range);
                 }
@@ -81,20 +107,31 @@ impl Inventory {
             Effect::Mapped(mapping) => self.map(mapping),
             Effect::Unmapped(range) => self.unmap(range),
         }
-        Ok(())
+        Ok(None)
     }
 
-    fn add_block(
+    pub(crate) fn can_move(&mut self, device: Id, params: &MemoryParams) -> bool {
+        self.objects.device(device).is_some_and(|device| device.started)
+            && params.size >= SMALLEST_BLOCK
+            && params.attributes & TILED_OR_COMPRESSED == 0
+    }
+
+    pub(crate) fn add_block(
         &mut self,
         device: Id,
         handle: u32,
         asked: &MemoryParams,
         given: &MemoryParams,
+        host: Option<Pages>,
     ) -> Result<(), Failure> {
-        let Some(started) = self.objects.device(device).map(|device| device.started) else { return Ok(()) };
-        let fixed = !started || given.size < SMALLEST_BLOCK || given.attributes & TILED_OR_COMPRESSED != 0;
+        let fixed = !self.can_move(device, given);
+        let Some(known) = self.objects.device(device) else { return Ok(()) };
+        if given.size >= SMALLEST_BLOCK && given.attributes & TILED_OR_COMPRESSED == 0 {
+            known.last_answer = Some(*given);
+        }
+        let (bytes, asked) = (given.size, *asked);
         let block =
-            Block { device, handle, bytes: given.size, asked: *asked, mapping: None, fixed, host: None };
+            Block { device, handle, bytes, asked, mapping: None, fixed, host, part: None, step: None };
         try_push(&mut self.blocks, block)
     }
 
@@ -114,20 +151,23 @@ impl Inventory {
         }
     }
 
-    fn free(&mut self, id: Id) {
-        if let Some(index) = self.blocks.iter().position(|block| block.id() == id) {
-            self.blocks.remove(index);
-        } else {
-            self.objects.remove(id);
-            self.blocks.retain(|block| self.objects.has_device(block.device));
+    fn free(&mut self, id: Id) -> Option<Sequel> {
+        if let Some(index) = self.blocks.iter().rposition(|block| block.id() == id) {
+            let Block { device, part, .. } = self.blocks.remove(index);
+            return part.map(|part| Sequel::FreePart { device, handle: part.handle });
         }
+        self.objects.remove(id);
+        self.blocks.retain(|block| self.objects.has_device(block.device));
+        None
     }
 
     fn map(&mut self, mapping: Mapping) {
-        let id = Id { client: mapping.tail.client, handle: mapping.tail.memory };
-        let was_mapped = self.blocks.iter().any(|block| block.id() == id && block.mapping.is_some());
-        self.unmap(mapping.head.range);
-        let Some(block) = self.blocks.iter_mut().find(|block| block.id() == id) else { return };
+        let index = self.blocks.iter().rposition(|block| block.id() == mapping.block());
+        let was_mapped = index.and_then(|index| self.blocks.get(index)?.mapping).is_some();
+        if !self.empty_range.take().is_some_and(|range| range.contains(mapping.head.range)) {
+            self.unmap(mapping.head.range);
+        }
+        let Some(block) = index.and_then(|index| self.blocks.get_mut(index)) else { return };
         let uuid = mapping.head.gpu_uuid;
         let own_uuid = self.objects.device(block.device).map(|device| *device.uuid.get_or_insert(uuid));
         // A move replaces one mapping, and does not pause a peer GPU.
@@ -136,9 +176,13 @@ impl Inventory {
     }
 
     fn unmap(&mut self, range: uvm::Range) {
-        for block in &mut self.blocks {
+        for block in self.blocks.iter_mut().rev() {
             if let Some(mapping) = block.mapping.take_if(|mapping| range.overlaps(mapping.head.range)) {
                 block.fixed |= !range.contains(mapping.head.range);
+                // Mappings never overlap, so no other can be in this range.
+                if range == mapping.head.range {
+                    return;
+                }
             }
         }
     }

@@ -26,6 +26,10 @@ pub trait Kernel {
         }
     }
 
+    /// May run `work` on up to `most_threads` threads at once, and returns when all have finished. The work only makes
+    /// a move faster, so it need not be done.
+    fn speed_up(&self, _most_threads: usize, _work: &(dyn Fn() + Sync)) {}
+
     /// Gives the GPU 100 µs or more to make progress.
     fn wait_for_gpu(&self) {
         let time = libc::timespec { tv_sec: 0, tv_nsec: 100_000 };

@@ -8,58 +8,57 @@ use alloc::vec::Vec;
 use core::mem;
 
 use crate::{
-    abi::class,
+    abi::{MemoryParams, class},
     address_space::AddressSpace,
-    block::{Block, Id, Mapping, Place},
+    block::{Block, Id, Mapping, Part, Place, Step},
     client::{Client, Object, with_retries},
     copy_channel::{CopyChannel, Span},
     error::{Cause, Error, Failure, try_push},
-    pages::Pages,
+    objects::Engines,
+    pages::{self, Pages},
+    pausing::Held,
 };
 
-/// Moves each block to the place where it is not.
+/// Takes each block's step. `channels` are all that the process has on the GPU.
 pub(crate) fn run<'a>(
     client: &'a Client<'a>,
-    channels: &[Id],
-    blocks: impl Iterator<Item = &'a mut Block>,
+    engines: Engines,
+    (held, channels): (&Held, Vec<Id>),
+    blocks: impl Iterator<Item = (&'a mut Block, Step)>,
 ) -> Result<(), Error> {
+    let mut chosen = Vec::new();
+    for (block, step) in blocks {
+        let pages = (step == Step::Out).then(|| Pages::anonymous(block.bytes)).transpose()?;
+        try_push(&mut chosen, (block, step, pages))?;
+    }
+    pages::prefault(client.kernel, &chosen.iter().filter_map(|(.., pages)| pages.as_ref()))?;
+
     let space = AddressSpace::new(client)?;
     let mut transfers = Vec::new();
     // Made first to get a low address, and dropped before the transfers so that no copy outlives its memory.
-    let mut copy_channel = CopyChannel::new(&space)?;
-    for block in blocks {
-        try_push(&mut transfers, Transfer::prepare(&space, block)?)?;
+    let mut copy_channel = CopyChannel::new(&space, engines)?;
+    for (block, step, pages) in chosen {
+        try_push(&mut transfers, Transfer::prepare(&space, block, step, pages)?)?;
     }
 
     let moved =
         transfers.iter_mut().try_for_each(Transfer::replace_handle).map_err(Error::from).and_then(|()| {
-            while_paused(client, channels, || {
+            held.during_move(client, channels, || {
                 copy_channel.copy(transfers.iter().map(|transfer| transfer.span))?;
                 transfers.iter_mut().try_for_each(Transfer::replace_mapping)
             })
         });
-    transfers.iter_mut().try_for_each(Transfer::restore_handle).map_err(Error::Stuck)?;
+    transfers.iter_mut().try_for_each(Transfer::settle_handles).map_err(Error::Stuck)?;
     moved
-}
-
-fn while_paused(
-    client: &Client<'_>,
-    channels: &[Id],
-    work: impl FnOnce() -> Result<(), Error>,
-) -> Result<(), Error> {
-    let result = client.set_paused(channels, true).map_err(Error::from).and_then(|()| work());
-    // A process with a hole in its address space would fault, which under MPS ends its neighbours too.
-    if !matches!(result, Err(Error::Stuck(_))) {
-        with_retries(|| client.set_paused(channels, false)).map_err(Error::Stuck)?;
-    }
-    result
 }
 
 /// One block on its way. Dropping it releases whichever side the process does not use.
 struct Transfer<'a> {
     client: &'a Client<'a>,
     block: &'a mut Block,
-    mapping: Mapping,
+    step: Step,
+    /// The addresses of what moves, unless the block has none at present.
+    mapping: Option<Mapping>,
     span: Span,
     stage: Stage,
     old: Object<'a>,
@@ -77,26 +76,37 @@ enum Stage {
 }
 
 impl<'a> Transfer<'a> {
-    fn prepare(space: &AddressSpace<'a>, block: &'a mut Block) -> Result<Self, Failure> {
-        let (client, bytes, place) = (space.client, block.bytes, block.place());
-        let mapping = block.mapping.ok_or(Cause::Unsupported.in_step("move a block that is not mapped"))?;
-        let old = client.duplicate(block.handle)?;
-        let (new, pages) = match place.other() {
-            Place::Host => {
-                let pages = Pages::anonymous(bytes).map_err(|cause| cause.in_step("reserve host memory"))?;
-                (client.register(&pages, bytes)?, Some(pages))
-            }
-            Place::Card => {
-                let device = client.context.device;
-                (client.alloc("allocate video memory", device, class::VIDEO_MEMORY, Some(block.asked))?, None)
-            }
+    fn prepare(
+        space: &AddressSpace<'a>,
+        block: &'a mut Block,
+        step: Step,
+        pages: Option<Pages>,
+    ) -> Result<Self, Failure> {
+        let (client, whole, asked) = (space.client, block.bytes, block.asked);
+        let on_card = |params| {
+            client.alloc("allocate video memory", client.context.device, class::VIDEO_MEMORY, Some(params))
         };
-        let span =
-            Span { from: space.map(&old, bytes, place)?, to: space.map(&new, bytes, place.other())?, bytes };
-        Ok(Self { client, block, mapping, span, stage: Stage::Prepared, old, new, pages })
+        let old = client.duplicate(block.part.map_or(block.handle, |part| part.handle))?;
+        let (new, bytes, to) = match (step, &pages, block.part) {
+            (Step::Out, Some(pages), None) => (client.register(pages, None)?, whole, Place::Host),
+            (Step::Back, _, None) => (on_card(asked)?, whole, Place::Card),
+            (Step::PartOut, _, Some(part)) => (client.duplicate(block.handle)?, part.bytes, Place::Host),
+            (Step::PartBack(size), _, None) => (on_card(MemoryParams { size, ..asked })?, size, Place::Card),
+            _ => return Err(Cause::Unsupported.in_step("take a step that does not suit the block")),
+        };
+        let mut mapping = block.mapping;
+        if let Some(mapping) = mapping.as_mut().filter(|_| bytes < whole) {
+            mapping.head.range.length = bytes;
+        }
+        let span = Span { from: space.map(&old, bytes, to.other())?, to: space.map(&new, bytes, to)?, bytes };
+        Ok(Self { client, block, step, mapping, span, stage: Stage::Prepared, old, new, pages })
     }
 
+    /// The process's handle stays with the host memory for as long as any of the block is there.
     fn replace_handle(&mut self) -> Result<(), Failure> {
+        if matches!(self.step, Step::PartOut | Step::PartBack(_)) {
+            return Ok(());
+        }
         self.client.free(self.client.context.device, self.block.handle)?;
         self.stage = Stage::HandleFreed;
         self.client.duplicate_as(self.new.handle, self.block.handle)?;
@@ -105,17 +115,29 @@ impl<'a> Transfer<'a> {
     }
 
     fn replace_mapping(&mut self) -> Result<(), Error> {
-        if let Err(failure) = self.client.remap(&self.mapping, self.new.handle) {
-            with_retries(|| self.client.remap(&self.mapping, self.old.handle)).map_err(Error::Stuck)?;
+        if let Some(mapping) = &self.mapping
+            && let Err(failure) = self.client.remap(mapping, self.new.handle)
+        {
+            with_retries(|| self.client.remap(mapping, self.old.handle)).map_err(Error::Stuck)?;
             return Err(failure.into());
         }
-        mem::swap(&mut self.block.host, &mut self.pages);
+        if matches!(self.step, Step::Out | Step::Back) {
+            mem::swap(&mut self.block.host, &mut self.pages);
+        }
         self.stage = Stage::Moved;
         Ok(())
     }
 
-    /// Gives the process's handle back to the old memory, unless the block has moved.
-    fn restore_handle(&mut self) -> Result<(), Failure> {
+    /// Gives the process's handle back to the old memory, unless the block has moved. Keeps or frees that of a part.
+    fn settle_handles(&mut self) -> Result<(), Failure> {
+        if self.stage == Stage::Moved {
+            if let Some(part) = self.block.part.take() {
+                drop(self.client.adopt(part.handle));
+            }
+            if let Step::PartBack(bytes) = self.step {
+                self.block.part = Some(Part { handle: self.new.keep(), bytes });
+            }
+        }
         if self.stage == Stage::HandleReplaced {
             with_retries(|| self.client.free(self.client.context.device, self.block.handle))?;
             self.stage = Stage::HandleFreed;

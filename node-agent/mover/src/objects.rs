@@ -4,10 +4,13 @@ use alloc::vec::Vec;
 use core::ffi::c_int;
 
 use crate::{
-    abi::class,
+    abi::{MemoryParams, class},
     block::Id,
     error::{Cause, Failure, try_push},
 };
+
+/// `NV2080_ENGINE_TYPE_GRAPHICS`, which both draws and computes.
+const GRAPHICS_ENGINE: u32 = 1;
 
 pub(crate) struct Objects {
     devices: Vec<Device>,
@@ -18,7 +21,7 @@ pub(crate) struct Objects {
 /// One client's handle on a GPU.
 pub(crate) struct Device {
     pub(crate) id: Id,
-    instance: u32,
+    pub(crate) instance: u32,
     control_fd: c_int,
     pub(crate) gpu_fd: Option<c_int>,
     copy_engine: Option<u32>,
@@ -26,6 +29,8 @@ pub(crate) struct Device {
     pub(crate) uuid: Option<[u32; 4]>,
     /// A CUDA context has finished starting.
     pub(crate) started: bool,
+    /// The driver's answer for the last movable block that it made.
+    pub(crate) last_answer: Option<MemoryParams>,
 }
 
 struct Object {
@@ -34,6 +39,10 @@ struct Object {
     device: Id,
     class: u32,
     role: Role,
+    /// The engine of a channel group.
+    engine: Option<u32>,
+    /// The process has told the driver to run this channel or group.
+    is_scheduled: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -61,13 +70,24 @@ impl Role {
     }
 }
 
-/// What the mover needs for calls of its own. It uses the classes and the engine that libcuda chose for this GPU.
+/// What the mover needs for calls of its own.
 pub(crate) struct Context {
     pub(crate) client: u32,
     pub(crate) device: u32,
     pub(crate) subdevice: u32,
     pub(crate) control_fd: c_int,
-    pub(crate) gpu_fd: c_int,
+    gpu_fd: Option<c_int>,
+}
+
+impl Context {
+    pub(crate) fn gpu_fd(&self) -> Result<c_int, Failure> {
+        self.gpu_fd.ok_or(Cause::Unsupported.in_step("find the GPU's descriptor"))
+    }
+}
+
+/// The engine and the classes that libcuda chose for this GPU, which the mover's copy channel uses too.
+#[derive(Clone, Copy)]
+pub(crate) struct Engines {
     pub(crate) copy_engine: u32,
     pub(crate) channel_class: u32,
     pub(crate) copier_class: u32,
@@ -80,8 +100,9 @@ impl Objects {
     }
 
     pub(crate) fn add_device(&mut self, id: Id, instance: u32, control_fd: c_int) -> Result<(), Failure> {
+        let (gpu_fd, copy_engine, uuid, last_answer) = (None, None, None, None);
         let device =
-            Device { id, instance, control_fd, gpu_fd: None, copy_engine: None, uuid: None, started: false };
+            Device { id, instance, control_fd, gpu_fd, copy_engine, uuid, started: false, last_answer };
         try_push(&mut self.devices, device)
     }
 
@@ -97,7 +118,22 @@ impl Objects {
         // These are `NV2080_ENGINE_TYPE_COPY0` to `COPY19`.
         device.copy_engine =
             device.copy_engine.or(engine.filter(|engine| matches!(engine, 9..=18 | 52..=61)));
-        try_push(&mut self.children, Object { id, parent, device: device_id, class, role })
+        try_push(
+            &mut self.children,
+            Object { id, parent, device: device_id, class, role, engine, is_scheduled: false },
+        )
+    }
+
+    pub(crate) fn schedule(&mut self, id: Id) {
+        if let Some(object) = self.children.iter_mut().find(|object| object.id == id) {
+            object.is_scheduled = true;
+        }
+    }
+
+    /// The instance number of the GPU, if this is a channel.
+    pub(crate) fn gpu_of_channel(&self, id: Id) -> Option<u32> {
+        let channel = self.child(id).filter(|object| object.role == Role::Channel)?;
+        self.devices.iter().find(|device| device.id == channel.device).map(|device| device.instance)
     }
 
     /// The driver frees an object's descendants with it. A client's handle is its own name.
@@ -126,6 +162,10 @@ impl Objects {
         self.device(self.child(id).filter(|object| object.role == Role::Compute)?.device)
     }
 
+    pub(crate) fn devices(&self) -> &[Device] {
+        &self.devices
+    }
+
     pub(crate) fn devices_on(&self, gpu: u32) -> impl Iterator<Item = &Device> {
         self.devices.iter().filter(move |device| device.instance == gpu)
     }
@@ -139,15 +179,33 @@ impl Objects {
         Ok(channels)
     }
 
+    /// The channels that run on the SMs. Resuming one that libcuda is still setting up would start it too early.
+    pub(crate) fn compute_channels(&self, device: &Device) -> Result<Vec<Id>, Failure> {
+        let mut channels = Vec::new();
+        for channel in self.with_role(device.id, Role::Channel) {
+            let group = self.child(channel.parent).filter(|group| group.engine == Some(GRAPHICS_ENGINE));
+            if group.is_some_and(|group| group.is_scheduled || channel.is_scheduled) {
+                try_push(&mut channels, channel.id)?;
+            }
+        }
+        Ok(channels)
+    }
+
     pub(crate) fn context(&self, device: &Device) -> Result<Context, Failure> {
-        let missing = |step| Cause::Unsupported.in_step(step);
-        let first = |role, step| self.with_role(device.id, role).next().ok_or(missing(step));
+        let subdevice = self.with_role(device.id, Role::Subdevice).next();
         Ok(Context {
             client: device.id.client,
             device: device.id.handle,
-            subdevice: first(Role::Subdevice, "find the process's subdevice")?.id.handle,
+            subdevice: subdevice.ok_or(Cause::Unsupported.in_step("find the process's subdevice"))?.id.handle,
             control_fd: device.control_fd,
-            gpu_fd: device.gpu_fd.ok_or(missing("find the GPU's descriptor"))?,
+            gpu_fd: device.gpu_fd,
+        })
+    }
+
+    pub(crate) fn engines(&self, device: &Device) -> Result<Engines, Failure> {
+        let missing = |step| Cause::Unsupported.in_step(step);
+        let first = |role, step| self.with_role(device.id, role).next().ok_or(missing(step));
+        Ok(Engines {
             copy_engine: device.copy_engine.ok_or(missing("find a copy engine"))?,
             channel_class: first(Role::Channel, "find the class of channels")?.class,
             copier_class: first(Role::Copier, "find the class of copy objects")?.class,

@@ -1,8 +1,45 @@
 //! Memory that is mapped into the process, and shared with the GPU.
 
-use core::{ffi::c_int, ptr};
+use alloc::vec::Vec;
+use core::{
+    ffi::c_int,
+    ptr,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+};
 
-use crate::error::Cause;
+use crate::{
+    error::{Cause, Failure, try_push},
+    kernel::Kernel,
+};
+
+/// What one thread faults in at a time.
+const CHUNK: usize = 32 << 20;
+
+/// Faults the pages in on several threads. The driver would do it on one, which is most of the time of a move.
+pub(crate) fn prefault<'a>(
+    kernel: &dyn Kernel,
+    all: &(impl Iterator<Item = &'a Pages> + Clone),
+) -> Result<(), Failure> {
+    let mut chunks = Vec::new();
+    for pages in all.clone() {
+        for offset in (0..pages.length).step_by(CHUNK) {
+            try_push(
+                &mut chunks,
+                (pages.start.expose_provenance() + offset, CHUNK.min(pages.length - offset)),
+            )?;
+        }
+    }
+    let next = AtomicUsize::new(0);
+    kernel.speed_up(chunks.len(), &|| {
+        while let Some(&(start, length)) = chunks.get(next.fetch_add(1, Relaxed)) {
+            // SAFETY: the range lies in one of the mappings, and the advice does not change its contents.
+            unsafe {
+                libc::madvise(ptr::with_exposed_provenance_mut(start), length, libc::MADV_POPULATE_WRITE)
+            };
+        }
+    });
+    Ok(())
+}
 
 /// It is unmapped when dropped. The GPU may write to it at any time, so it is never held as a Rust reference.
 pub(crate) struct Pages {
@@ -15,13 +52,14 @@ unsafe impl Send for Pages {}
 
 impl Pages {
     /// Ordinary memory, which is charged to the container's memory cgroup.
-    pub(crate) fn anonymous(bytes: u64) -> Result<Self, Cause> {
-        let length = usize::try_from(bytes).map_err(|_| Cause::OutOfMemory)?;
-        let pages = Self::map(length, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1)?;
+    pub(crate) fn anonymous(bytes: u64) -> Result<Self, Failure> {
+        let failure = |cause: Cause| cause.in_step("reserve host memory");
+        let length = usize::try_from(bytes).map_err(|_| failure(Cause::OutOfMemory))?;
+        let pages = Self::map(length, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1).map_err(failure)?;
         // Huge pages only make the move faster, so a kernel may refuse them.
         _ = pages.advise(libc::MADV_HUGEPAGE);
         // A fork would otherwise copy every pinned page.
-        pages.advise(libc::MADV_DONTFORK)?;
+        pages.advise(libc::MADV_DONTFORK).map_err(failure)?;
         Ok(pages)
     }
 
@@ -32,6 +70,10 @@ impl Pages {
 
     pub(crate) fn address(&self) -> u64 {
         self.start.expose_provenance() as u64
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.length as u64
     }
 
     /// `None` if the word lies outside the pages.

@@ -194,7 +194,7 @@ impl Driver {
         let class = self.objects.remove(&handle).expect("a handle that does not exist").class;
         self.copy_channel.take_if(|channel| channel.0 == handle);
         let mapped = self.own.0.len();
-        self.own.0.retain(|_, (memory, _)| *memory != handle && class != 0x70);
+        self.own.0.retain(|_, mapping| mapping.handle != handle && class != 0x70);
         assert!(self.own.0.len() == mapped || !self.is_copying(), "unmapped during a copy");
         while let Some((&child, _)) = self.objects.iter().find(|(_, object)| object.parent == handle) {
             self.free(child);
@@ -240,15 +240,15 @@ impl Driver {
     fn map_for_gpu(&mut self, argument: &mut [u8]) {
         assert_eq!([4, 8].map(|at| self.class_of(word(argument, at))), [0x80, 0x70]);
         let (handle, memory) = (word(argument, 12), self.memory_of(word(argument, 12)));
-        assert_eq!([long(argument, 16), long(argument, 24)], [0, memory.bytes]);
+        assert_eq!(long(argument, 16), 0);
         assert_eq!(
             word(argument, 32) == 0x10,
             memory.place == Place::Host,
             "cached host memory must be snooped"
         );
-        let end = self.own.0.last_key_value().map_or(5 << 32, |(start, (_, last))| start + last.bytes);
+        let end = self.own.0.last_key_value().map_or(5 << 32, |(_, last)| last.end);
         let address = end + (2 << 20);
-        self.own.0.insert(address, (handle, memory));
+        self.own.map(address, long(argument, 24), handle, memory);
         put_long(argument, argument.len() - 16, address);
     }
 
@@ -257,12 +257,12 @@ impl Driver {
         let (tail, base) = (argument.len() - 24, long(argument, 0));
         assert_eq!([word(argument, 24), word(argument, 40)], [UUID, 1], "the first GPU's attributes");
         assert_eq!([0, 8, 12].map(|at| word(argument, tail + at)), [1, CONTROL_FD.cast_unsigned(), CLIENT]);
-        self.context.0.remove(&base);
+        self.context.unmap(base, long(argument, 8));
         put_word(argument, tail + 20, if refuse { NO_MEMORY } else { 0 });
         if !refuse {
             let (handle, memory) = (word(argument, tail + 16), self.memory_of(word(argument, tail + 16)));
-            assert_eq!([long(argument, 8), long(argument, 16)], [memory.bytes, 0]);
-            self.context.0.insert(base, (handle, memory));
+            assert_eq!(long(argument, 16), 0);
+            self.context.map(base, long(argument, 8), handle, memory);
         }
     }
 }

@@ -2,14 +2,28 @@
 
 use std::{
     cell::{Cell, RefCell},
-    collections::BTreeMap,
+    collections::{BTreeMap, BTreeSet},
     ops::Range,
     slice,
 };
 
 use aliquot_mover::Kernel;
 
-use crate::driver::Driver;
+use crate::{bytes::word, driver::Driver};
+
+/// A call's number and size, with the class that it makes, or its command and the size of that.
+pub(crate) type Form = (u32, usize, [u32; 2]);
+
+pub(crate) fn form_of(number: u32, argument: &[u8]) -> Form {
+    let detail = match number {
+        0x2B => [word(argument, 12), 0],
+        0x27 => [word(argument, 12), word(argument, 16)],
+        0x2A => [word(argument, 8), word(argument, 24)],
+        0x57 => [word(argument, 32), 0],
+        _ => [0, 0],
+    };
+    (number, argument.len(), detail)
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum Fault {
@@ -22,6 +36,7 @@ pub(crate) enum Fault {
 pub(crate) struct Machine {
     pub(crate) driver: RefCell<Driver>,
     pub(crate) calls: Cell<usize>,
+    pub(crate) forms: RefCell<BTreeSet<Form>>,
     /// The numbers of the calls that fail.
     pub(crate) failing: RefCell<Range<usize>>,
     pub(crate) fault: Cell<Fault>,
@@ -73,6 +88,7 @@ impl Kernel for Machine {
         let was_paused = !driver.paused.is_empty();
         // SAFETY: the real driver reads and writes as much.
         let argument = unsafe { slice::from_raw_parts_mut(argument, driver.argument_size(request)) };
+        self.forms.borrow_mut().insert(form_of(request & 0xFF, argument));
         driver.call(fd, request, argument, fails);
         self.pauses.set(self.pauses.get() + usize::from(!was_paused && !driver.paused.is_empty()));
         Ok(())

@@ -9,6 +9,8 @@ mod failures;
 mod machine;
 mod memory;
 mod movable;
+mod parts;
+mod pausing;
 mod program;
 mod recordings;
 mod round_trips;

@@ -39,16 +39,37 @@ impl Memory {
     }
 }
 
-/// GPU addresses, and the handle and memory that start at each.
+#[derive(Clone)]
+pub(crate) struct Mapping {
+    pub(crate) handle: u32,
+    pub(crate) memory: Rc<Memory>,
+    /// The address of the memory's first byte, which is before the mapping if another one has replaced its start.
+    pub(crate) origin: u64,
+    pub(crate) end: u64,
+}
+
+/// GPU addresses, and the mapping that starts at each.
 #[derive(Default)]
-pub(crate) struct PageTable(pub(crate) BTreeMap<u64, (u32, Rc<Memory>)>);
+pub(crate) struct PageTable(pub(crate) BTreeMap<u64, Mapping>);
 
 impl PageTable {
+    pub(crate) fn map(&mut self, base: u64, length: u64, handle: u32, memory: Rc<Memory>) {
+        assert!(length <= memory.bytes, "a mapping beyond the memory");
+        self.0.insert(base, Mapping { handle, memory, origin: base, end: base + length });
+    }
+
+    /// What a mapping has beyond the range stays.
+    pub(crate) fn unmap(&mut self, base: u64, length: u64) {
+        let end = base + length;
+        let last = self.0.extract_if(base..end, |_, _| true).last();
+        self.0.extend(last.filter(|(_, last)| last.end > end).map(|(_, rest)| (end, rest)));
+    }
+
     /// The memory and the offset in it. An address that is not mapped would be a GPU fault.
     pub(crate) fn resolve(&self, address: u64, bytes: u64) -> (&Memory, u64) {
-        let (start, (_, memory)) = self.0.range(..=address).next_back().expect("a GPU fault");
-        assert!(address - start + bytes <= memory.bytes, "a GPU fault at {address:#x}");
-        (memory, address - start)
+        let (_, mapping) = self.0.range(..=address).next_back().expect("a GPU fault");
+        assert!(address + bytes <= mapping.end, "a GPU fault at {address:#x}");
+        (&mapping.memory, address - mapping.origin)
     }
 
     pub(crate) fn read(&self, address: u64) -> u32 {

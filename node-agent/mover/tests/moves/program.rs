@@ -2,10 +2,10 @@
 
 use std::{cell::RefCell, rc::Rc};
 
-use aliquot_mover::{Branch, Call, Error, Kernel, Mover, Place};
+use aliquot_mover::{Branch, Call, Error, Failure, Kernel, Mover, Place};
 
 use crate::{
-    bytes::{point_to, put_long, put_word, request, structure},
+    bytes::{long, point_to, put_long, put_word, request, structure, word},
     copy_engine::COPIER_CLASS,
     driver::{CLIENT, CONTROL_FD, COPY_ENGINE, Driver, GPU_FD, UUID, UVM_FD},
     machine::Machine,
@@ -46,7 +46,9 @@ impl Program {
     /// Returns the context's own block.
     pub(crate) fn make_context(&mut self) -> Block {
         let own = self.malloc(2 * MIB);
-        let (_, channel) = self.make_channels(1, 1);
+        let (group, channel) = self.make_channels(1, 1);
+        let mut schedule = structure(32, &[CLIENT, group, 0xA06C_0101]);
+        self.show(CONTROL_FD, request(0x2A, &schedule), &mut schedule);
         let compute = self.alloc(channel, 0xCBC0, &mut [0; 16]);
         let (_, channel) = self.make_channels(COPY_ENGINE, 2);
         self.alloc(channel, COPIER_CLASS, &mut [0; 8]);
@@ -63,6 +65,27 @@ impl Program {
 
     pub(crate) fn malloc(&mut self, bytes: u64) -> Block {
         let block = self.create(bytes, 0x1800_0000);
+        self.map_and_fill(block)
+    }
+
+    /// As the guard answers when the card is full.
+    pub(crate) fn malloc_on_host(&mut self, bytes: u64) -> Result<Block, Failure> {
+        let (mut params, handle) = (memory_params(bytes, 0x1800_0000), self.last_handle + 1);
+        let mut argument = structure(48, &[CLIENT, self.device, handle, 0x40, 0, 0, 0, 0, 0, 0, 0x51]);
+        point_to(&mut argument, 16, &mut params);
+        // SAFETY: as in `show`.
+        let call =
+            unsafe { Call::decode(CONTROL_FD, request(0x2B, &argument), argument.as_mut_ptr()) }.unwrap();
+        assert!(self.mover.can_allocate_on_host(&call));
+        self.mover.allocate_on_host(&self.machine, &call, bytes)?;
+        self.mover.record(&self.machine, &call);
+        assert_eq!((word(&argument, 40), long(&params, 64)), (0, bytes));
+        self.last_handle = handle;
+        let block = self.give_range(handle, bytes);
+        Ok(self.map_and_fill(block))
+    }
+
+    fn map_and_fill(&mut self, block: Block) -> Block {
         self.map(block);
         let memory = self.machine.driver.borrow().objects[&block.handle].memory.clone().unwrap();
         for (index, offset) in (0..).zip(memory.data_offsets()) {
@@ -75,10 +98,11 @@ impl Program {
 
     /// A block with a range of addresses, but not yet mapped.
     pub(crate) fn create(&mut self, bytes: u64, attributes: u32) -> Block {
-        let mut params = structure(128, &[CLIENT, 0, 0x1_C101, 0, 0, 0, attributes]);
-        put_long(&mut params, 64, bytes);
-        put_long(&mut params, 72, 2 * MIB);
-        let handle = self.alloc(self.device, 0x40, &mut params);
+        let handle = self.alloc(self.device, 0x40, &mut memory_params(bytes, attributes));
+        self.give_range(handle, bytes)
+    }
+
+    fn give_range(&mut self, handle: u32, bytes: u64) -> Block {
         let block = Block {
             handle,
             address: u64::from(handle & 0xFFF) << 35,
@@ -112,7 +136,23 @@ impl Program {
     }
 
     pub(crate) fn move_all(&mut self, place: Place) -> Result<(), Error> {
-        self.mover.move_to(&self.machine, GPU, place, |_| true)
+        if place == Place::Host { self.spill(u64::MAX) } else { self.restore(u64::MAX) }
+    }
+
+    pub(crate) fn spill(&mut self, bytes: u64) -> Result<(), Error> {
+        _ = self.mover.select_to_spill(GPU, bytes, u64::MAX);
+        self.mover.move_selected(&self.machine)
+    }
+
+    pub(crate) fn restore(&mut self, bytes: u64) -> Result<(), Error> {
+        self.mover.select_to_restore(GPU, bytes, u64::MAX);
+        self.mover.move_selected(&self.machine)
+    }
+
+    /// The MiB that are off the card, and those that take host memory.
+    pub(crate) fn spilled(&self) -> [u64; 2] {
+        let spilled = self.mover.spilled(GPU);
+        [spilled.off_card / MIB, spilled.pinned / MIB]
     }
 
     /// The movable MiB on the card and on the host.
@@ -124,7 +164,7 @@ impl Program {
     pub(crate) fn place_of(&self, block: Block) -> Place {
         let driver = self.machine.driver.borrow();
         let (by_handle, by_address) =
-            (&driver.objects[&block.handle].memory, &driver.context.0[&block.address].1);
+            (&driver.objects[&block.handle].memory, &driver.context.0[&block.address].memory);
         assert!(Rc::ptr_eq(by_handle.as_ref().unwrap(), by_address), "the handle names other memory");
         by_address.place
     }
@@ -149,7 +189,7 @@ impl Program {
         // SAFETY: the tests pass arguments of the driver's sizes.
         let call = unsafe { Call::decode(fd, request, argument.as_mut_ptr()) };
         if let Some(call) = call {
-            self.mover.record(&call);
+            self.mover.record(&self.machine, &call);
         }
     }
 
@@ -167,6 +207,13 @@ impl Program {
         let call = unsafe { Call::decode(fd, request, argument) }.unwrap();
         // SAFETY: the same.
         unsafe { self.machine.ioctl(fd, request, argument) }.unwrap();
-        self.mover.record(&call);
+        self.mover.record(&self.machine, &call);
     }
+}
+
+fn memory_params(bytes: u64, attributes: u32) -> Vec<u8> {
+    let mut params = structure(128, &[CLIENT, 0, 0x1_C101, 0, 0, 0, attributes]);
+    put_long(&mut params, 64, bytes);
+    put_long(&mut params, 72, 2 * MIB);
+    params
 }

@@ -1,19 +1,25 @@
-//! Replays e2e/recordings. They lack the calls to `/dev/nvidia-uvm`, so each block is mapped here as it is made.
+//! Compares the mover with e2e/recordings.
 
-use std::{fs, path::Path};
+use std::{collections::BTreeSet, fs, path::Path};
 
 use aliquot_mover::{Branch, Call, Mover, Place};
 
 use crate::{
     bytes::{long, point_to, put_long, put_word, request, word},
     driver::UVM_FD,
-    machine::Machine,
+    machine::{Machine, form_of},
+    program::{MIB, Program},
 };
 
-/// The movable MiB of the first process after each step.
-fn replay(name: &str) -> Vec<(String, u64)> {
+fn read(name: &str) -> String {
     let path = Path::new(env!("CARGO_MANIFEST_DIR")).join(format!("../../e2e/recordings/{name}.txt"));
-    let text = fs::read_to_string(path).unwrap();
+    fs::read_to_string(path).unwrap()
+}
+
+/// The movable MiB of the first process after each step. These recordings lack the calls to `/dev/nvidia-uvm`, so each
+/// block is mapped here as it is made.
+fn replay(name: &str) -> Vec<(String, u64)> {
+    let text = read(name);
     let (mut mover, mut process, mut steps) = (Mover::new(Branch(580)), None, Vec::new());
     show_uvm(&mut mover, 0x3000_0001, &mut [0; 16]);
     for (index, line) in (1..).zip(text.lines()) {
@@ -33,15 +39,19 @@ fn replay(name: &str) -> Vec<(String, u64)> {
             _ => {}
         }
     }
-    // This fails if the mover lost track of a channel.
-    mover.move_to(&Machine::default(), 0, Place::Host, |_| false).unwrap();
+    assert_eq!(mover.missed_call(), None, "the mover lost track of a channel");
     steps
 }
 
 fn buffer(field: &str) -> Vec<u8> {
     let (length, digits) = field.split_once(':').unwrap();
-    let mut bytes = hex::decode(digits).unwrap();
-    bytes.resize(length.parse().unwrap(), 0);
+    let (length, (start, end)) = (length.parse().unwrap(), digits.split_once("..").unwrap_or((digits, "")));
+    let mut bytes = hex::decode(start).unwrap();
+    if !end.is_empty() {
+        bytes.resize(length - 24, 0);
+        bytes.extend(hex::decode(end).unwrap());
+    }
+    bytes.resize(length, 0);
     bytes
 }
 
@@ -59,7 +69,7 @@ fn replay_call(mover: &mut Mover, fd: i32, number: u8, mut buffers: [Vec<u8>; 4]
     if let Some(call) = unsafe { Call::decode(fd, request(number, argument), argument.as_mut_ptr()) } {
         argument.copy_from_slice(after);
         params.copy_from_slice(params_after);
-        mover.record(&call);
+        mover.record(&Machine::default(), &call);
     }
     buffers
 }
@@ -76,7 +86,10 @@ fn map(mover: &mut Mover, address: u64, bytes: u64, allocation: &[u8]) {
 
 fn show_uvm(mover: &mut Mover, request: u32, argument: &mut [u8]) {
     // SAFETY: the argument has the driver's size.
-    mover.record(&unsafe { Call::decode(UVM_FD, request, argument.as_mut_ptr()) }.unwrap());
+    mover.record(
+        &Machine::default(),
+        &unsafe { Call::decode(UVM_FD, request, argument.as_mut_ptr()) }.unwrap(),
+    );
 }
 
 /// How much more is movable after the first `step` than before it.
@@ -115,4 +128,27 @@ fn nothing_of_a_graphics_program_can_move() {
         let steps = replay(name);
         assert!(steps.len() > 3 && steps.iter().all(|step| step.1 == 0), "{name}: {steps:?}");
     }
+}
+
+/// The fake and the simulated driver both answer the mover's calls, so this ties them to the real one.
+#[test]
+fn a_round_trip_makes_the_same_kinds_of_call_as_on_a_real_gpu() {
+    let (mut real, mut address_space) = (BTreeSet::new(), None);
+    for line in read("move").lines() {
+        let ["call", _, _, number, argument, ..] = line.split(' ').collect::<Vec<_>>()[..] else { continue };
+        let (number, argument) = (u32::from_str_radix(number, 16).unwrap(), buffer(argument));
+        // A move lasts as long as its own address space. The mover's handles start with 0xA1.
+        let handle = word(&argument, 8);
+        if number == 0x2B && word(&argument, 12) == 0x90F1 && handle >> 24 == 0xA1 {
+            address_space = Some(handle);
+        }
+        real.extend(address_space.map(|_| form_of(number, &argument)));
+        address_space.take_if(|own| number == 0x29 && *own == handle);
+    }
+
+    let mut program = Program::start(580);
+    program.malloc(8 * MIB);
+    program.machine.forms.take();
+    [Place::Host, Place::Card].into_iter().try_for_each(|place| program.move_all(place)).unwrap();
+    assert_eq!(program.machine.forms.take(), real);
 }

@@ -1,6 +1,6 @@
 //! Moves that succeed.
 
-use aliquot_mover::Place;
+use aliquot_mover::{Place, Shortfall};
 
 use crate::program::{GPU, MIB, Program};
 
@@ -19,12 +19,40 @@ fn a_busy_program_loses_no_write_in_a_round_trip_on_any_branch() {
 }
 
 #[test]
-fn only_the_chosen_blocks_move() {
+fn a_spill_takes_the_largest_blocks_that_fit_and_then_the_smallest_that_is_enough() {
+    let (host, card) = (Place::Host, Place::Card);
+    for (asked, places) in [(8, [card, host, card]), (10, [host, host, card]), (3, [host, card, host])] {
+        let mut program = Program::start(580);
+        let blocks = [2 * MIB, 8 * MIB, 4 * MIB].map(|bytes| program.malloc(bytes));
+        program.spill(asked * MIB).unwrap();
+        assert_eq!(blocks.map(|block| program.place_of(block)), places, "{asked} MiB");
+        program.assert_unharmed();
+    }
+}
+
+#[test]
+fn a_spill_that_falls_short_says_why_and_takes_no_more_host_memory_than_it_may() {
     let mut program = Program::start(580);
-    let blocks = [2 * MIB, 8 * MIB, 4 * MIB].map(|bytes| program.malloc(bytes));
-    program.mover.move_to(&program.machine, GPU, Place::Host, |bytes| bytes == 8 * MIB).unwrap();
-    assert_eq!(blocks.map(|block| program.place_of(block)), [Place::Card, Place::Host, Place::Card]);
+    for bytes in [4 * MIB, 8 * MIB] {
+        program.malloc(bytes);
+    }
+    assert_eq!(program.mover.select_to_spill(GPU, 12 * MIB, 6 * MIB), Err(Shortfall::NoHostRoom));
+    assert_eq!(program.spilled(), [4, 4]);
+    assert_eq!(program.mover.select_to_spill(GPU, 12 * MIB, u64::MAX), Err(Shortfall::Immovable));
+}
+
+#[test]
+fn a_block_that_starts_in_host_memory_moves_to_the_card_like_any_other() {
+    let mut program = Program::start(580);
+    let block = program.malloc_on_host(8 * MIB).unwrap();
+    assert_eq!((program.place_of(block), program.spilled()), (Place::Host, [8, 8]));
+    program.move_all(Place::Card).unwrap();
+    assert_eq!((program.place_of(block), program.spilled()), (Place::Card, [0, 0]));
     program.assert_unharmed();
+
+    program.machine.failing.replace(0..usize::MAX);
+    assert!(program.malloc_on_host(8 * MIB).is_err());
+    assert_eq!(program.spilled(), [0, 0]);
 }
 
 #[test]
@@ -33,8 +61,8 @@ fn with_nothing_to_move_the_driver_is_not_called() {
     program.malloc(2 * MIB);
     let calls = program.machine.calls.get();
     program.move_all(Place::Card).unwrap();
-    program.mover.move_to(&program.machine, GPU + 1, Place::Host, |_| true).unwrap();
-    program.mover.move_to(&program.machine, GPU, Place::Host, |_| false).unwrap();
+    assert_eq!(program.mover.select_to_spill(GPU + 1, MIB, u64::MAX), Err(Shortfall::Immovable));
+    program.spill(0).unwrap();
     assert_eq!(program.machine.calls.get(), calls);
 }
 

@@ -8,7 +8,7 @@ use crate::{
     handles::{Object, ObjectKind},
     process::Process,
     reclaim::{self, Outcome},
-    time_slice,
+    spill, time_slice,
 };
 
 /// The size of the reclaim request for an object, such as a channel, whose memory the driver allocates internally.
@@ -25,10 +25,10 @@ pub(crate) fn video_memory(process: &mut Process, driver: Driver<'_>, memory: Vi
     };
 
     let original_params = memory.params.read::<PARAMS_SIZE>(0);
-    let reply = driver.forward();
+    let reply = spill::allocate(process, driver, gpu, expected);
     if !driver.succeeded(reply) {
         process.ledger.release(gpu, expected);
-        let outcome = reclaim::request_if_guaranteed(process, driver, reply, gpu, expected);
+        let outcome = reclaim::request_if_full(process, driver, reply, gpu, expected);
         // The driver may have changed the parameters, and a retry must ask for the same thing.
         if let (Outcome::NeedsMemory(..), Some(original_params)) = (&outcome, original_params) {
             memory.params.write(0, original_params);
@@ -69,7 +69,7 @@ pub(crate) fn device(process: &mut Process, driver: Driver<'_>, gpu: Option<Gpu>
 pub(crate) fn address_space(process: &mut Process, driver: Driver<'_>) -> Outcome {
     let is_short = |&gpu: &Gpu| {
         let free = || driver.free_bytes(process.handles.subdevice(driver.client, gpu)?);
-        reclaim::is_guaranteed(process, gpu, CONTEXT_START_BYTES)
+        reclaim::may_request(process, gpu, CONTEXT_START_BYTES)
             && free().is_some_and(|free| free < CONTEXT_START_BYTES)
     };
     match process.target_gpu(driver).filter(is_short) {
@@ -92,7 +92,7 @@ pub(crate) fn other(process: &mut Process, driver: Driver<'_>, group: Option<Eng
             time_slice::start(process, driver, call.word(8));
         }
     }
-    reclaim::request_if_guaranteed(process, driver, reply, gpu, DRIVER_OBJECT_BYTES)
+    reclaim::request_if_full(process, driver, reply, gpu, DRIVER_OBJECT_BYTES)
 }
 
 pub(crate) fn free(process: &mut Process, driver: Driver<'_>, handle: u32) -> Reply {

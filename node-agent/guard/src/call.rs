@@ -98,6 +98,8 @@ pub(crate) enum Kind {
     },
     /// A request for video memory in a form that the guard does not know.
     Unreadable,
+    /// A call that only the mover follows.
+    Other,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -153,6 +155,11 @@ impl Call {
             _ => return None,
         };
         Some(Self { kind, argument, status_at })
+    }
+
+    pub(crate) fn other() -> Self {
+        // SAFETY: the pointer is null.
+        Self { kind: Kind::Other, argument: unsafe { Buffer::new(core::ptr::null_mut(), 0) }, status_at: 0 }
     }
 
     pub(crate) fn argument(self) -> Buffer {

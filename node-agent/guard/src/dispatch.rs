@@ -1,11 +1,20 @@
 //! Sends each intercepted driver call to the module that handles it.
 
 use crate::{
-    allocation, call::Kind, driver::Driver, memory_info, process::Process, reclaim::Outcome, sharing,
-    time_slice,
+    allocation, call::Kind, driver::Driver, memory_info, process::Process, reclaim::Outcome, sharing, spill,
+    time_slice, worker,
 };
 
 pub(crate) fn handle(process: &mut Process, driver: Driver<'_>) -> Outcome {
+    let Some(watched) = driver.watched else { return by_kind(process, driver) };
+    let outcome = spill::recall(process, driver, watched).unwrap_or_else(|| by_kind(process, driver));
+    if let Outcome::Done(Ok(_)) = outcome {
+        worker::record(process, driver, watched);
+    }
+    outcome
+}
+
+fn by_kind(process: &mut Process, driver: Driver<'_>) -> Outcome {
     Outcome::Done(match driver.call.kind {
         Kind::AllocVideoMemory(memory) => return allocation::video_memory(process, driver, memory),
         Kind::AllocOther { channel_group } => return allocation::other(process, driver, channel_group),
@@ -21,5 +30,6 @@ pub(crate) fn handle(process: &mut Process, driver: Driver<'_>) -> Outcome {
         Kind::HeapInfo => memory_info::rewrite_heap(process, driver),
         Kind::TimeSlice { microseconds } => time_slice::set(process, driver, microseconds),
         Kind::Unreadable => driver.refuse(),
+        Kind::Other => driver.forward(),
     })
 }

@@ -27,6 +27,14 @@ pub(crate) struct Driver<'a> {
     pub(crate) request: u32,
     pub(crate) argument: *mut u8,
     pub(crate) ioctl: &'a dyn Fn(c_int, u32, *mut u8) -> Reply,
+    pub(crate) watched: Option<Watched<'a>>,
+}
+
+/// The same call as the mover decodes it, in a process that has one.
+#[derive(Clone, Copy)]
+pub(crate) struct Watched<'a> {
+    pub(crate) call: &'a aliquot_mover::Call,
+    pub(crate) kernel: &'a dyn aliquot_mover::Kernel,
 }
 
 impl Driver<'_> {
@@ -37,6 +45,10 @@ impl Driver<'_> {
     /// The driver reports most failures in a status field, not as the system call's result.
     pub(crate) fn succeeded(self, reply: Reply) -> bool {
         reply.is_ok() && self.call.status() == Some(OK)
+    }
+
+    pub(crate) fn is_out_of_memory(self, reply: Reply) -> bool {
+        reply.is_ok() && self.call.status() == Some(OUT_OF_MEMORY)
     }
 
     /// Answers as the driver does when the GPU is full, so that CUDA gives its ordinary error.

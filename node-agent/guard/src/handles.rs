@@ -44,7 +44,7 @@ impl Handles {
         self.clients.contains_key(&client)
     }
 
-    /// Returns the descriptor through which the driver takes calls on a piece of memory.
+    /// Returns the descriptor through which the driver takes calls on a piece of memory, or on a subdevice.
     pub(crate) fn descriptor_of(&self, client: u32, memory: u32) -> Option<c_int> {
         let mut parent = self.get(client, self.get(client, memory)?.parent)?;
         if matches!(parent.kind, ObjectKind::Subdevice) {
@@ -57,6 +57,14 @@ impl Handles {
     pub(crate) fn subdevice(&self, client: u32, gpu: Gpu) -> Option<u32> {
         let is_wanted = |object: &Object| object.gpu == gpu && matches!(object.kind, ObjectKind::Subdevice);
         self.clients.get(&client)?.iter().find_map(|(&handle, object)| is_wanted(object).then_some(handle))
+    }
+
+    /// Returns a client that has a subdevice on the GPU, its descriptor, and that subdevice.
+    pub(crate) fn any_subdevice(&self, gpu: Gpu) -> Option<(u32, c_int, u32)> {
+        self.clients.keys().find_map(|&client| {
+            let subdevice = self.subdevice(client, gpu)?;
+            Some((client, self.descriptor_of(client, subdevice)?, subdevice))
+        })
     }
 
     /// Allocates ahead, so that the next `insert` for this client cannot run out of host memory.

@@ -1,26 +1,26 @@
-//! The exported `ioctl`, and the state that it keeps for the process.
+//! The exported `ioctl`, and the loop of the guard's thread.
 
 use core::{
-    cell::UnsafeCell,
-    ffi::{c_int, c_ulong},
-    mem::MaybeUninit,
+    ffi::{c_int, c_ulong, c_void},
     ptr,
-    sync::atomic::{AtomicPtr, Ordering},
     time::Duration,
 };
 
-use aliquot_ledger::{Paths, pause};
+use aliquot_ledger::{Limits, Paths, now, pause};
+use aliquot_mover::Kernel;
 
 use crate::{
     call::{self, Call, Kind},
     dispatch,
-    driver::{Driver, Reply},
+    driver::{Driver, Reply, Watched},
     process::Process,
     reclaim::{Outcome, PostedRequest},
     retry::Retries,
+    state::State,
+    stderr, threads, worker,
 };
 
-/// With the 100 retries that [`Retries`] allows, an allocation waits for at most 5 s.
+/// With the 100 retries that [`Retries`] allows, an allocation usually waits for at most 5 s.
 const RETRY_INTERVAL: Duration = Duration::from_millis(50);
 
 /// # Safety
@@ -33,8 +33,15 @@ unsafe extern "C" fn ioctl(fd: c_int, request: c_ulong, argument: *mut u8) -> c_
     let request = request as u32;
     // SAFETY: the caller passes what the driver expects, and the call is not used after this function.
     let call = call::may_be_handled(request).then(|| unsafe { Call::decode(request, argument) }).flatten();
-    let reply = match call {
-        Some(call) => guarded(Driver { call, client: call.client(), fd, request, argument, ioctl: &kernel }),
+    let may_be_watched = State::has_worker() || request == aliquot_mover::Call::FIRST_UVM_REQUEST;
+    // SAFETY: the same.
+    let watched =
+        may_be_watched.then(|| unsafe { aliquot_mover::Call::decode(fd, request, argument) }).flatten();
+    let watched = watched.as_ref().map(|call| Watched { call, kernel: &System });
+    let reply = match call.or(watched.map(|_| Call::other())) {
+        Some(call) => {
+            guarded(Driver { call, client: call.client(), fd, request, argument, ioctl: &kernel, watched })
+        }
         None => kernel(fd, request, argument),
     };
     // SAFETY: the location is still this thread's.
@@ -54,8 +61,53 @@ fn kernel(fd: c_int, request: u32, argument: *mut u8) -> Reply {
     }
 }
 
+struct System;
+
+impl Kernel for System {
+    unsafe fn ioctl(&self, fd: c_int, request: u32, argument: *mut u8) -> Result<(), i32> {
+        kernel(fd, request, argument).map(drop)
+    }
+
+    fn speed_up(&self, most_threads: usize, work: &(dyn Fn() + Sync)) {
+        threads::run_together(most_threads, work);
+    }
+}
+
+/// Starts the guard's thread with the process's first channel. A program that only asks about the GPU gets none.
+fn with_thread<T>(process: &mut Process, handle: impl FnOnce(&mut Process) -> T) -> T {
+    let needs_thread =
+        |process: &Process| process.worker.as_ref().is_some_and(|worker| !worker.gpus.is_empty());
+    let (has_thread, result) = (needs_thread(process), handle(process));
+    // SAFETY: `work` takes no argument.
+    if !has_thread && needs_thread(process) && unsafe { threads::spawn(work, ptr::null_mut()) }.is_none() {
+        stderr::warn("cannot start the guard's thread, so this process is neither paused nor spilled");
+    }
+    result
+}
+
+extern "C" fn work(_: *mut c_void) -> *mut c_void {
+    // SAFETY: the name ends in a NUL.
+    unsafe { libc::syscall(libc::SYS_prctl, libc::PR_SET_NAME, c"aliquot-guard".as_ptr()) };
+    let Ok(limits) = Limits::open(Paths::IN_CONTAINER.limits) else { return ptr::null_mut() };
+    let argument = ptr::null_mut();
+    let driver = Driver {
+        call: Call::other(),
+        client: 0,
+        fd: -1,
+        request: 0,
+        argument,
+        ioctl: &kernel,
+        watched: None,
+    };
+    loop {
+        let seen = limits.version();
+        let wake = State::with_process(|process| worker::round(process, driver, &System, now())).flatten();
+        limits.wait_for_change(seen, wake.map(|wake| wake.saturating_sub(now())));
+    }
+}
+
 fn guarded(driver: Driver<'_>) -> Reply {
-    match State::with_process(|process| dispatch::handle(process, driver)) {
+    match State::with_process(|process| with_thread(process, |process| dispatch::handle(process, driver))) {
         Some(Outcome::Done(reply)) => reply,
         Some(Outcome::NeedsMemory(reply, request)) => wait_for_memory(driver, request).unwrap_or(reply),
         None => without_ledger(driver),
@@ -69,7 +121,8 @@ fn wait_for_memory(driver: Driver<'_>, request: PostedRequest) -> Option<Reply> 
     let mut retries = Retries::new(request);
     loop {
         pause(RETRY_INTERVAL);
-        if let Some(reply) = State::with_process(|process| retries.try_again(process, driver))? {
+        let try_again = |process: &mut Process| retries.try_again(process, driver);
+        if let Some(reply) = State::with_process(|process| with_thread(process, try_again))? {
             return Some(reply);
         }
     }
@@ -77,68 +130,11 @@ fn wait_for_memory(driver: Driver<'_>, request: PostedRequest) -> Option<Reply> 
 
 /// A process that cannot open the ledger gets no video memory, because its limit could not be enforced.
 fn without_ledger(driver: Driver<'_>) -> Reply {
-    const MESSAGE: &str =
-        "aliquot: GPU memory refused: /run/aliquot is missing or damaged; restart the container\n";
     match driver.call.kind {
         Kind::AllocVideoMemory(_) | Kind::Unreadable | Kind::Dup | Kind::Import { .. } => {
-            // SAFETY: the pointer and length are those of one string.
-            unsafe { libc::syscall(libc::SYS_write, libc::STDERR_FILENO, MESSAGE.as_ptr(), MESSAGE.len()) };
+            stderr::warn("GPU memory refused: /run/aliquot is missing or damaged; restart the container");
             driver.refuse()
         }
         _ => driver.forward(),
-    }
-}
-
-/// The guard's state for this process, in memory that the kernel zeroes in a forked child. All zeros is an unlocked
-/// mutex and no `Process`, so the child starts afresh even if another thread held the mutex during the fork.
-struct State {
-    mutex: UnsafeCell<libc::pthread_mutex_t>,
-    opened: UnsafeCell<bool>,
-    process: UnsafeCell<MaybeUninit<Process>>,
-}
-
-impl State {
-    fn with_process<T>(work: impl FnOnce(&mut Process) -> T) -> Option<T> {
-        let state = Self::get()?;
-        // SAFETY: the mutex is zeroed or was made by these same functions, and never moves.
-        unsafe { libc::pthread_mutex_lock(state.mutex.get()) };
-        // SAFETY: the mutex makes this thread the only one to touch the two cells.
-        let (opened, process) = unsafe { (&mut *state.opened.get(), &mut *state.process.get()) };
-        *opened = *opened || Process::open(Paths::IN_CONTAINER).map(|new| process.write(new)).is_ok();
-        // SAFETY: `opened` is set only after `process` is written.
-        let result = opened.then(|| work(unsafe { process.assume_init_mut() }));
-        // SAFETY: this thread locked it above.
-        unsafe { libc::pthread_mutex_unlock(state.mutex.get()) };
-        result
-    }
-
-    fn get() -> Option<&'static Self> {
-        static STATE: AtomicPtr<State> = AtomicPtr::new(ptr::null_mut());
-        if STATE.load(Ordering::Acquire).is_null() {
-            let (size, protection) = (size_of::<Self>(), libc::PROT_READ | libc::PROT_WRITE);
-            // SAFETY: the kernel picks the address. The mapping is unmapped only if no other thread has seen it.
-            unsafe {
-                let new = libc::mmap(
-                    ptr::null_mut(),
-                    size,
-                    protection,
-                    libc::MAP_PRIVATE | libc::MAP_ANONYMOUS,
-                    -1,
-                    0,
-                );
-                if new == libc::MAP_FAILED {
-                    return None;
-                }
-                if libc::madvise(new, size, libc::MADV_WIPEONFORK) != 0
-                    || STATE
-                        .compare_exchange(ptr::null_mut(), new.cast(), Ordering::AcqRel, Ordering::Acquire)
-                        .is_err()
-                {
-                    libc::munmap(new, size);
-                }
-            }
-        }
-        // SAFETY: a published mapping is never unmapped, and zeros are a valid `State`.
-        unsafe { STATE.load(Ordering::Acquire).as_ref() }
     }
 }

@@ -5,12 +5,15 @@
 //! the limit as the GPU's size, and sets each CUDA context's time slice from the container's compute share. It does
 //! nothing until a process first calls the NVIDIA driver.
 //!
-//! A call enters in `hook`, is decoded in `call`, and goes through `dispatch` to the module for its kind.
+//! A call enters in `hook`, is decoded in `call`, and goes through `dispatch` to the module for its kind. In a container
+//! that may spill or be paused, each process that uses a GPU also gets one thread, whose work is in `worker`.
 //!
 //! The shipped build (profile `tenant`) has no standard library, and exports `ioctl` alone.
 #![cfg_attr(panic = "abort", no_std)]
 #![allow(unsafe_code)]
 #![cfg_attr(not(test), warn(clippy::indexing_slicing, clippy::arithmetic_side_effects))]
+
+extern crate alloc;
 
 mod allocation;
 mod buffer;
@@ -27,7 +30,15 @@ mod reclaim;
 mod retry;
 #[cfg(panic = "abort")]
 mod runtime;
+mod schedule;
 mod sharing;
+mod spill;
+#[cfg(not(test))]
+mod state;
+mod stderr;
 #[cfg(test)]
 mod tests;
+#[cfg(not(test))]
+mod threads;
 mod time_slice;
+mod worker;

@@ -5,6 +5,7 @@ use crate::{
     buffer::Buffer,
     driver::{Driver, Reply},
     process::Process,
+    spill,
 };
 
 /// The `NV2080_CTRL_FB_INFO_INDEX_*` values for RAM, total RAM, heap, mappable heap and usable RAM.
@@ -13,7 +14,7 @@ const TOTAL_INDEXES: [u32; 5] = [0x07, 0x08, 0x09, 0x0A, 0x20];
 const FREE_INDEXES: [u32; 2] = [0x16, 0x12];
 
 /// Handles the query that CUDA and NVML use, whose answer is a list of `count` (index, KiB) pairs.
-pub(crate) fn rewrite_list(process: &Process, driver: Driver<'_>, list: Buffer, count: u32) -> Reply {
+pub(crate) fn rewrite_list(process: &mut Process, driver: Driver<'_>, list: Buffer, count: u32) -> Reply {
     let reply = driver.forward();
     if !driver.succeeded(reply) {
         return reply;
@@ -32,7 +33,7 @@ pub(crate) fn rewrite_list(process: &Process, driver: Driver<'_>, list: Buffer, 
 }
 
 /// Handles the older query through the heap control call, whose answer is in bytes.
-pub(crate) fn rewrite_heap(process: &Process, driver: Driver<'_>) -> Reply {
+pub(crate) fn rewrite_heap(process: &mut Process, driver: Driver<'_>) -> Reply {
     let (argument, reply) = (driver.call.argument(), driver.forward());
     if let (true, Some(total), Some(free)) = (driver.succeeded(reply), argument.u64(24), argument.u64(32)) {
         argument.write(24, shown_total(process, total).to_ne_bytes());
@@ -41,14 +42,20 @@ pub(crate) fn rewrite_heap(process: &Process, driver: Driver<'_>) -> Reply {
     reply
 }
 
-fn shown_total(process: &Process, gpu_total: u64) -> u64 {
+fn shown_total(process: &mut Process, gpu_total: u64) -> u64 {
+    if let Some(worker) = &mut process.worker {
+        worker.card_bytes = Some(worker.card_bytes.map_or(gpu_total, |known| known.min(gpu_total)));
+    }
     process.ledger.limits().limit().min(gpu_total)
 }
 
 /// The unused part of the request always counts as free, because the agent will reclaim it from other containers.
-/// Between the request and the limit, only what the GPU really has free counts.
+/// Between the request and the limit, only what the GPU really has free counts, and what may go to host memory.
 fn shown_free(process: &Process, driver: Driver<'_>, gpu_free: u64) -> u64 {
     let limits = process.ledger.limits();
     let used = process.target_gpu(driver).map_or(0, |gpu| process.ledger.used(gpu));
-    limits.limit().saturating_sub(used).min(gpu_free.max(limits.request().saturating_sub(used)))
+    // Programs subtract this from the total, which is never more than the card.
+    let card = process.worker.as_ref().and_then(|worker| worker.card_bytes).unwrap_or(u64::MAX);
+    let with_host = gpu_free.saturating_add(spill::host_room(process)).min(card.max(gpu_free));
+    limits.limit().saturating_sub(used).min(with_host.max(limits.request().saturating_sub(used)))
 }

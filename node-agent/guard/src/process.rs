@@ -6,6 +6,7 @@ use crate::{
     driver::Driver,
     handles::{Handles, ObjectKind},
     held_blocks::HeldBlocks,
+    worker::Worker,
 };
 
 pub(crate) struct Process {
@@ -13,6 +14,7 @@ pub(crate) struct Process {
     pub(crate) handles: Handles,
     pub(crate) blocks: HeldBlocks,
     pub(crate) mps: Mps,
+    pub(crate) worker: Option<Worker>,
 }
 
 /// Whether the process is a client of an MPS server.
@@ -27,12 +29,19 @@ pub(crate) enum Mps {
 
 impl Process {
     pub(crate) fn open(paths: Paths) -> Result<Self, Errno> {
+        let ledger = Ledger::open(paths)?;
         Ok(Self {
-            ledger: Ledger::open(paths)?,
+            worker: ledger.limits().thread().map(Worker::new),
+            ledger,
             handles: Handles::default(),
             blocks: HeldBlocks::default(),
             mps: Mps::NotUsed,
         })
+    }
+
+    /// What the container holds on the GPU itself. Only a container with a worker can have anything elsewhere.
+    pub(crate) fn resident(&self, gpu: Gpu) -> u64 {
+        if self.worker.is_some() { self.ledger.resident(gpu) } else { self.ledger.used(gpu) }
     }
 
     /// Returns the GPU of the call's parent or target object.

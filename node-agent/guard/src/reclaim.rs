@@ -1,13 +1,15 @@
 //! Asks the agent for GPU memory that the container is guaranteed.
 //!
 //! A GPU can be full because other containers use more than their requests. If the driver then refuses an allocation
-//! that is within this container's request, the guard posts a reclaim request in the ledger, and the agent evicts.
+//! that is within this container's request, the guard posts a reclaim request in the ledger, and the agent makes
+//! room. A container that may spill also asks for memory beyond its request, for which nobody is evicted.
 
 use aliquot_ledger::Gpu;
 
 use crate::{
-    driver::{Driver, OUT_OF_MEMORY, Reply},
+    driver::{Driver, Reply},
     process::Process,
+    spill,
 };
 
 /// The result of handling a driver call once.
@@ -23,24 +25,24 @@ pub(crate) struct PostedRequest {
     pub(crate) number: u64,
 }
 
-/// Posts a reclaim request if the driver was out of memory and `bytes` more would be within the container's request.
-pub(crate) fn request_if_guaranteed(
+/// Posts a reclaim request if the driver was out of memory and the container may ask for `bytes` more.
+pub(crate) fn request_if_full(
     process: &Process,
     driver: Driver<'_>,
     reply: Reply,
     gpu: Gpu,
     bytes: u64,
 ) -> Outcome {
-    let gpu_is_full = reply.is_ok() && driver.call.status() == Some(OUT_OF_MEMORY);
-    if gpu_is_full && is_guaranteed(process, gpu, bytes) {
+    if driver.is_out_of_memory(reply) && may_request(process, gpu, bytes) {
         request(process, driver, reply, gpu, bytes)
     } else {
         Outcome::Done(reply)
     }
 }
 
-pub(crate) fn is_guaranteed(process: &Process, gpu: Gpu, bytes: u64) -> bool {
-    process.ledger.used(gpu).saturating_add(bytes) <= process.ledger.limits().request()
+pub(crate) fn may_request(process: &Process, gpu: Gpu, bytes: u64) -> bool {
+    process.resident(gpu).saturating_add(bytes) <= process.ledger.limits().request()
+        || spill::host_room(process) > 0
 }
 
 pub(crate) fn request(process: &Process, driver: Driver<'_>, reply: Reply, gpu: Gpu, bytes: u64) -> Outcome {

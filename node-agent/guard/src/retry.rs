@@ -8,12 +8,13 @@ use crate::{
     reclaim::{Outcome, PostedRequest},
 };
 
+/// The wait ends after this many, unless the agent says that it is still moving memory for it.
 pub(crate) const MAX_RETRIES: usize = 100;
 
 /// One thread's wait. Each retry that fails posts the reclaim request again, under a new number.
 pub(crate) struct Retries {
     latest: PostedRequest,
-    /// The numbers of the request so far, by which this thread recognizes the agent's answer to it.
+    /// The latest numbers of the request, by which this thread recognizes the agent's answer to it.
     numbers: [u64; MAX_RETRIES],
     count: usize,
 }
@@ -32,8 +33,10 @@ impl Retries {
             Outcome::NeedsMemory(reply, request) => {
                 self.latest = request;
                 self.count = self.count.saturating_add(1);
-                let is_declined = self.is_ended_by(declined);
-                if let Some(number) = self.numbers.get_mut(self.count).filter(|_| !is_declined) {
+                let lease = || process.ledger.limits().lease(aliquot_ledger::now());
+                let may_wait = self.count < MAX_RETRIES || lease().is_some_and(|lease| lease.keep_waiting);
+                let goes_on = may_wait && !self.is_ended_by(declined);
+                if let Some(number) = self.numbers.get_mut(self.count % MAX_RETRIES).filter(|_| goes_on) {
                     *number = request.number;
                     return None;
                 }

@@ -8,13 +8,10 @@ use core::{ffi::c_int, sync::atomic::Ordering::SeqCst};
 
 use crate::{
     gpu::{GPUS, Gpu},
-    layout::{BlockEntry, Layout, SLOTS},
+    layout::{BlockEntry, Layout, TABLE_LOCK},
     paths::Paths,
-    system::{self, CONTENTION_ATTEMPTS, CONTENTION_DELAY, Errno, File, Lock, pause},
+    system::{self, Errno, File, HeldLock, Lock},
 };
-
-/// The byte of the ledger file whose lock protects the table. The bytes before it belong to the process slots.
-const TABLE_LOCK: u64 = SLOTS as u64;
 
 /// Identifies a block across processes. It is stored as the memory object's debugging tag, which the driver copies
 /// to every handle that is duplicated or imported from that object.
@@ -42,16 +39,6 @@ impl Tag {
 /// A block's index in the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Block(u32);
-
-/// Excludes the container's other processes from the table until it is dropped.
-struct TableLock(File);
-
-impl Drop for TableLock {
-    fn drop(&mut self) {
-        // Closing is not enough: another thread may have forked, and the child would keep the lock.
-        _ = Lock::None.set(self.0.fd(), TABLE_LOCK);
-    }
-}
 
 pub(crate) struct BlockTable<'a> {
     pub(crate) layout: &'a Layout,
@@ -153,15 +140,8 @@ impl BlockTable<'_> {
         Ok((Block(index), entry))
     }
 
-    fn lock(&self) -> Result<TableLock, Errno> {
-        let file = File::open(self.paths.ledger, true)?;
-        for _ in 0..CONTENTION_ATTEMPTS {
-            if Lock::Exclusive.set(file.fd(), TABLE_LOCK)? {
-                return Ok(TableLock(file));
-            }
-            pause(CONTENTION_DELAY);
-        }
-        Err(Errno(libc::EBUSY))
+    fn lock(&self) -> Result<HeldLock, Errno> {
+        HeldLock::take(self.paths.ledger, TABLE_LOCK)
     }
 
     fn byte_of(&self, block: Block) -> u64 {

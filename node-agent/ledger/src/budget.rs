@@ -10,10 +10,10 @@ use core::sync::atomic::Ordering::SeqCst;
 use crate::{
     block_table::BlockTable,
     gpu::Gpu,
-    layout::{ExtendedLayout, Layout, SLOTS, Slot},
+    layout::{ExtendedLayout, Layout, MOVES_LOCK, SLOTS, Slot},
     limits::Limits,
     paths::Paths,
-    system::{CONTENTION_ATTEMPTS, CONTENTION_DELAY, Errno, File, Lock, Mapping, pause},
+    system::{CONTENTION_ATTEMPTS, CONTENTION_DELAY, Errno, File, HeldLock, Lock, Mapping, pause},
 };
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +33,7 @@ impl From<Errno> for Refusal {
 pub struct Ledger {
     paths: Paths,
     pub(crate) layout: Mapping<Layout>,
-    /// The same file, if it is long enough to hold reclaim requests.
+    /// The same file, if it is long enough to hold reclaim requests and reports.
     pub(crate) extended: Option<Mapping<ExtendedLayout>>,
     limits: Limits,
     own: Option<OwnSlot>,
@@ -126,6 +126,10 @@ impl Ledger {
         BlockTable { layout: &self.layout, paths: &self.paths, lock_base: self.limits.lock_base() }
     }
 
+    pub(crate) fn lock_moves(&self) -> Result<HeldLock, Errno> {
+        HeldLock::take(self.paths.ledger, MOVES_LOCK)
+    }
+
     /// Records the sizes from which the agent writes the pod's Event.
     fn record_refusal(&self, bytes: u64, used: u64) {
         let header = &self.layout.header;
@@ -191,6 +195,7 @@ impl Ledger {
         if !Lock::Shared.set(file.fd(), index as u64)? {
             return Ok(false);
         }
+        self.clear_reports_of(index);
         let slots = self.layout.gpus.iter().filter_map(|usage| usage.slots.get(index));
         let contexts = self.layout.contexts.get(index).into_iter().flatten().flatten();
         let words = slots.flat_map(|slot| [&slot.pending, &slot.held]).chain(contexts);

@@ -7,12 +7,23 @@ pub(crate) const GPUS: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Gpu(u8);
 
+/// Names a GPU to both the agent and the guard: the low half of its UUID.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GpuTag(pub(crate) u64);
+
+impl GpuTag {
+    #[expect(clippy::cast_possible_truncation, reason = "half of a hash tells a node's GPUs apart")]
+    pub fn of(uuid: u128) -> Self {
+        Self(uuid as u64)
+    }
+}
+
 impl Gpu {
     pub fn new(instance: u32) -> Option<Self> {
         u8::try_from(instance).ok().filter(|&instance| usize::from(instance) < GPUS).map(Self)
     }
 
-    pub(crate) fn instance(self) -> u32 {
+    pub fn instance(self) -> u32 {
         self.0.into()
     }
 

@@ -21,6 +21,13 @@ pub(crate) const SLOTS: usize = 512;
 pub(crate) const BLOCKS: usize = 16384;
 /// The most CUDA contexts listed for one process: one on each GPU of a large node.
 pub(crate) const CONTEXTS_PER_PROCESS: usize = 8;
+/// The most pairs of a process and a GPU that can report.
+pub(crate) const REPORTS: usize = 256;
+
+// The bytes of the file that are locked for the table of blocks, and while a process decides what to move. The bytes
+// before them belong to the slots.
+pub(crate) const TABLE_LOCK: u64 = SLOTS as u64;
+pub(crate) const MOVES_LOCK: u64 = TABLE_LOCK + 1;
 
 /// The part of the file that a guard cannot work without.
 #[repr(C)]
@@ -40,6 +47,7 @@ pub(crate) struct Layout {
 pub(crate) struct ExtendedLayout {
     base: Layout,
     pub(crate) reclaim_requests: [ReclaimEntry; GPUS],
+    pub(crate) reports: [ReportEntry; REPORTS],
 }
 
 /// The counters that the agent polls. It decodes them as `Notices`, which describes each field.
@@ -88,6 +96,20 @@ pub(crate) struct ReclaimEntry {
     pub(crate) uuid: [AtomicU64; 2],
 }
 
+/// A `ThreadReport`, which describes the figures.
+#[repr(C)]
+pub(crate) struct ReportEntry {
+    /// One more than the slot of its process, or 0 in an empty entry.
+    pub(crate) owner: AtomicU64,
+    /// The PID in the high half, and the GPU's instance number in the low one.
+    pub(crate) process: AtomicU64,
+    pub(crate) tag: AtomicU64,
+    pub(crate) spilled: AtomicU64,
+    pub(crate) pinned: AtomicU64,
+    pub(crate) paused_micros: AtomicU64,
+    pub(crate) obstacle: AtomicU64,
+}
+
 // SAFETY: every field, at every depth, is atomic.
 unsafe impl Shareable for Layout {}
 // SAFETY: every field, at every depth, is atomic.
@@ -96,6 +118,7 @@ unsafe impl Shareable for ExtendedLayout {}
 // Released guards and agents depend on these offsets.
 const _: () = assert!(offset_of!(Layout, contexts) == 524_592);
 const _: () = assert!(offset_of!(ExtendedLayout, reclaim_requests) == 590_128);
+const _: () = assert!(offset_of!(ExtendedLayout, reports) == 591_152);
 
 impl Layout {
     pub(crate) fn slots(&self, gpu: Gpu) -> impl Iterator<Item = &Slot> {

@@ -1,4 +1,4 @@
-//! The limits file: a container's GPU memory request and limit, its time share, and its SMs on each GPU.
+//! The limits file: a container's GPU memory request and limit, its compute, and the agent's directions.
 //!
 //! The agent changes the file in place, one word at a time, so a running process sees a resize at once.
 
@@ -12,6 +12,7 @@ use core::{
 };
 
 use crate::{
+    directions::DirectionsLayout,
     gpu::GPUS,
     partition::{MOST_PIECES, Partition},
     system::{self, Errno, File, Lock, Mapping, Shareable},
@@ -35,6 +36,23 @@ struct LimitsLayout {
     /// In ten-thousandths of the GPU's time. 0 leaves the time slice to libcuda.
     time_share: AtomicU64,
     partitions: [PartitionEntry; GPUS],
+    /// A [`Thread`]: 0 for none, 1 for one that pauses, and the driver's branch for one that also spills.
+    thread: AtomicU64,
+    /// In ten-thousandths of the GPU's time, or 0 for none. Unlike the directions, it never expires.
+    compute_limit: AtomicU64,
+    directions: DirectionsLayout,
+}
+
+const _: () = assert!(size_of::<LimitsLayout>() as u64 <= LIMITS_SIZE);
+
+/// What the guard's thread can do in a container's processes. That is settled when the container is created.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Thread {
+    Pauses,
+    /// The layouts of a move depend on the first number of the driver's version.
+    PausesAndSpills {
+        driver_branch: u32,
+    },
 }
 
 /// The container's SMs on one GPU. Once an entry has a UUID, it is never reused for another GPU.
@@ -58,7 +76,7 @@ pub struct Limits(Mapping<LimitsLayout>);
 
 impl Limits {
     /// Opens the file read-only, for the guard. The setters must not be called on the result.
-    pub(crate) fn open(path: &CStr) -> Result<Self, Errno> {
+    pub fn open(path: &CStr) -> Result<Self, Errno> {
         Self(Mapping::new(&File::open(path, false)?, false)?).if_known_format()
     }
 
@@ -116,6 +134,34 @@ impl Limits {
 
     pub fn time_share(&self) -> Option<u16> {
         self.0.time_share.load(Relaxed).try_into().ok().filter(|&share| share > 0)
+    }
+
+    pub fn set_thread(&self, thread: Option<Thread>) {
+        let word = thread.map_or(0, |thread| match thread {
+            Thread::Pauses => 1,
+            Thread::PausesAndSpills { driver_branch } => driver_branch.into(),
+        });
+        self.0.thread.store(word, Relaxed);
+    }
+
+    pub fn thread(&self) -> Option<Thread> {
+        match self.0.thread.load(Relaxed).try_into().ok()? {
+            0 => None,
+            1 => Some(Thread::Pauses),
+            driver_branch => Some(Thread::PausesAndSpills { driver_branch }),
+        }
+    }
+
+    pub fn set_compute_limit(&self, ten_thousandths: Option<u16>) {
+        let word = ten_thousandths.unwrap_or(0).into();
+        if self.0.compute_limit.swap(word, Release) != word {
+            self.wake_threads();
+        }
+    }
+
+    /// `None` also for a limit of the whole GPU.
+    pub fn compute_limit(&self) -> Option<u16> {
+        self.0.compute_limit.load(Acquire).try_into().ok().filter(|limit| (1..10_000).contains(limit))
     }
 
     /// Sets the partitions, each by its GPU's UUID. Processes are unconfined on any other GPU.
@@ -177,6 +223,10 @@ impl Limits {
         let mut entries = (0..).step_by(MOST_PIECES as usize).zip(&self.0.partitions);
         let (first, entry): (u64, _) = entries.find(|(_, entry)| entry.uuid() == gpu)?;
         Some((first..first.saturating_add(MOST_PIECES.into()), entry))
+    }
+
+    pub(crate) fn directions(&self) -> &DirectionsLayout {
+        &self.0.directions
     }
 
     pub(crate) fn lock_base(&self) -> u64 {

@@ -6,7 +6,8 @@
 use core::{
     ffi::{CStr, c_int, c_long, c_short},
     ops::Deref,
-    ptr::NonNull,
+    ptr::{self, NonNull},
+    sync::atomic::AtomicU32,
     time::Duration,
 };
 
@@ -23,18 +24,40 @@ fn checked(result: c_long) -> Result<c_long, Errno> {
 pub(crate) const CONTENTION_ATTEMPTS: u32 = 10_000;
 pub(crate) const CONTENTION_DELAY: Duration = Duration::from_micros(200);
 
+/// The time since the node's boot, which is also the agent's clock.
+pub fn now() -> Duration {
+    let mut time = timespec(Duration::ZERO);
+    // SAFETY: the kernel writes one `timespec`.
+    unsafe { libc::syscall(libc::SYS_clock_gettime, libc::CLOCK_BOOTTIME, &raw mut time) };
+    Duration::from_secs(time.tv_sec.cast_unsigned())
+        .saturating_add(Duration::from_nanos(time.tv_nsec.cast_unsigned()))
+}
+
+fn timespec(time: Duration) -> libc::timespec {
+    libc::timespec {
+        tv_sec: time.as_secs().try_into().unwrap_or(c_long::MAX),
+        tv_nsec: time.subsec_nanos().into(),
+    }
+}
+
+/// Sleeps while a word of a shared file is `seen`, until it is woken or `timeout` has passed.
+pub(crate) fn wait_on(word: &AtomicU32, seen: u32, timeout: Option<Duration>) {
+    let timeout = timeout.map(timespec);
+    let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);
+    // SAFETY: the kernel only reads the word and the timeout.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAIT, seen, timeout) };
+}
+
+pub(crate) fn wake_all(word: &AtomicU32) {
+    // SAFETY: the kernel uses the address only as a key.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, c_int::MAX) };
+}
+
 /// Sleeps for the whole of `length`. Callers measure their timeouts in sleeps, so signals, such as a profiler's
 /// timer, must not shorten it.
 pub fn pause(length: Duration) {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: the kernel writes one `timespec`.
-    unsafe { libc::syscall(libc::SYS_clock_gettime, libc::CLOCK_MONOTONIC, &raw mut time) };
-    let now = Duration::from_secs(time.tv_sec.cast_unsigned())
-        .saturating_add(Duration::from_nanos(time.tv_nsec.cast_unsigned()));
-    let end = now.saturating_add(length);
-    time.tv_sec = end.as_secs().try_into().unwrap_or(c_long::MAX);
-    time.tv_nsec = end.subsec_nanos().into();
-    let (clock, flags) = (libc::CLOCK_MONOTONIC, libc::TIMER_ABSTIME);
+    let time = timespec(now().saturating_add(length));
+    let (clock, flags) = (libc::CLOCK_BOOTTIME, libc::TIMER_ABSTIME);
     // SAFETY: the kernel only reads `time`; the remainder pointer may be null.
     let sleep =
         || unsafe { libc::syscall(libc::SYS_clock_nanosleep, clock, flags, &raw const time, 0_usize) };
@@ -90,6 +113,29 @@ impl Lock {
         // SAFETY: both commands take a pointer to one `flock`.
         checked(unsafe { libc::syscall(libc::SYS_fcntl, fd, command, &raw mut lock) })?;
         Ok(lock)
+    }
+}
+
+/// An exclusive lock on one byte of a file, which keeps the container's other processes out until it is dropped.
+pub(crate) struct HeldLock(File, u64);
+
+impl HeldLock {
+    pub(crate) fn take(path: &CStr, byte: u64) -> Result<Self, Errno> {
+        let file = File::open(path, true)?;
+        for _ in 0..CONTENTION_ATTEMPTS {
+            if Lock::Exclusive.set(file.fd(), byte)? {
+                return Ok(Self(file, byte));
+            }
+            pause(CONTENTION_DELAY);
+        }
+        Err(Errno(libc::EBUSY))
+    }
+}
+
+impl Drop for HeldLock {
+    fn drop(&mut self) {
+        // Closing is not enough: another thread may have forked, and the child would keep the lock.
+        _ = Lock::None.set(self.0.fd(), self.1);
     }
 }
 

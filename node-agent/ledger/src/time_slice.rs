@@ -6,9 +6,9 @@ pub const DEFAULT_SLICE: u64 = 2048;
 pub const DEFAULT_GRAPHICS_SLICE: u64 = 1024;
 /// The microseconds of each slice that go to the context switch, as measured on an H200. For other GPUs it is an
 /// estimate.
-const SWITCH: u64 = 88;
+pub const SWITCH: u64 = 88;
 /// In microseconds. On an H200, a shorter slice gets almost no work done.
-const SHORTEST_SLICE: u64 = 200;
+pub const SHORTEST_SLICE: u64 = 200;
 /// The microseconds of useful work that a share of 100% gets each time the GPU goes round all contexts. It is chosen
 /// so that a share of 50% gets the default slice.
 const ROUND: u64 = 2 * (DEFAULT_SLICE - SWITCH);

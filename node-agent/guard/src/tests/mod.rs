@@ -5,6 +5,7 @@ mod fake_driver;
 mod forms;
 mod graphics;
 mod noise;
+mod pausing;
 mod recorded_objects;
 mod replay;
 mod waiting;
@@ -122,7 +123,7 @@ fn with_call_by_descriptor<T>(
         ioctl(fd, request, argument).unwrap();
         return None;
     };
-    Some(handle(Driver { call, client: call.client(), fd, request, argument, ioctl: &ioctl }))
+    Some(handle(Driver { call, client: call.client(), fd, request, argument, ioctl: &ioctl, watched: None }))
 }
 
 /// A C structure of `length` bytes that starts with these words.

@@ -1,8 +1,8 @@
 //! Allocations that wait for the agent to free memory on a full GPU. The tests play the agent, one retry at a time.
 
-use std::fs::File;
+use std::{fs::File, time::Duration};
 
-use aliquot_ledger::ReclaimRequest;
+use aliquot_ledger::{Lease, ReclaimRequest, now};
 
 use super::{
     Container, MIB, argument,
@@ -170,6 +170,18 @@ fn a_request_that_nobody_answers_times_out_and_is_withdrawn() {
     }
     assert_eq!(program.retry(&mut retries), Some(OUT_OF_MEMORY));
     assert_eq!((container.reclaim_requests(), container.used(0)), (vec![], 0));
+}
+
+#[test]
+fn a_request_goes_on_waiting_while_the_agent_moves_memory_for_it() {
+    let (container, driver) = container_and_full_gpus();
+    let mut program = Program::new(&container, &driver, 1, 0, &SUBDEVICES);
+    let mut retries = program.start_waiting();
+    let lease = Lease { expires_at: now() + Duration::from_hours(1), host_allowance: 0, keep_waiting: true };
+    container.limits.direct(lease, &[]);
+    assert_eq!((0..3 * MAX_RETRIES).find_map(|_| program.retry(&mut retries)), None);
+    container.limits.direct(Lease { expires_at: now(), ..lease }, &[]);
+    assert_eq!(program.retry(&mut retries), Some(OUT_OF_MEMORY));
 }
 
 fn starting_a_context<'a>(container: &Container, driver: &'a FakeDriver) -> Program<'a> {

@@ -43,6 +43,8 @@ compute:
   shareFromMemory: false
   # Refuse a container whose share cannot be given in full, rather than run it on less.
   strict: false
+  # Make time shares floors, and honour the latency class. Both can slow a container's neighbours.
+  guarantees: false
 
 # Fractions under the stock scheduler, through Dynamic Resource Allocation. See docs/stock-scheduler.md.
 dra:

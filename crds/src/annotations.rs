@@ -1,4 +1,4 @@
-//! The pod annotations that ask for a fraction: `<prefix><container>.<suffix>`, and our own for a compute share.
+//! The pod annotations that ask for a fraction: `<prefix><container>.<suffix>`, and our own for compute and spilling.
 
 use std::{
     collections::{BTreeMap, BTreeSet},
@@ -6,7 +6,9 @@ use std::{
     ops::Bound::{Included, Unbounded},
 };
 
-use crate::{AssignedGpu, ComputeMode, Mebibytes, Share, condition::first_few, device::NotAUuid};
+use crate::{
+    AssignedGpu, ComputeClass, ComputeMode, Mebibytes, Options, Share, condition::first_few, device::NotAUuid,
+};
 
 pub const DEFAULT_PREFIX: &str = "nvidia.com/container.";
 
@@ -18,8 +20,18 @@ const SUFFIXES: [&str; 4] = [REQUEST, LIMIT, DEVICES, MODE];
 
 /// KAI refuses unknown keys under its own prefix, so the compute share has another. The container's name follows.
 pub const SHARE_PREFIX: &str = "compute.aliquot.dev/";
-/// Stands for the suffix that a share's key lacks. No key can end in it.
-const SHARE: &str = "/";
+pub const COMPUTE_LIMIT_PREFIX: &str = "compute-limit.aliquot.dev/";
+pub const COMPUTE_CLASS_PREFIX: &str = "compute-class.aliquot.dev/";
+pub const RECLAIM_PREFIX: &str = "reclaim.aliquot.dev/";
+/// The keys that end in a container's name. They have no suffix, so their prefix stands for one.
+pub const OWN_PREFIXES: [&str; 4] =
+    [SHARE_PREFIX, COMPUTE_LIMIT_PREFIX, COMPUTE_CLASS_PREFIX, RECLAIM_PREFIX];
+/// The suffixes that KAI has drafted for compute, and our keys for the same things.
+const DRAFTED: [(&str, &str); 3] = [
+    ("gpu-compute.min-guaranteed", SHARE_PREFIX),
+    ("gpu-compute.max-allowed", COMPUTE_LIMIT_PREFIX),
+    ("gpu-compute.fixed", COMPUTE_LIMIT_PREFIX),
+];
 
 /// Pod-level keys that KAI turns into per-container ones, at the latest when it binds the pod.
 pub const KAI_KEYS: [&str; 2] = ["gpu-fraction", "gpu-memory"];
@@ -58,6 +70,7 @@ pub struct Fraction {
     /// Empty until KAI binds the pod, and for a container that gets its GPU some other way.
     pub gpus: Vec<AssignedGpu>,
     pub share: Option<Share>,
+    pub options: Options,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -97,7 +110,7 @@ impl<'a> Annotations<'a> {
         KAI_KEYS.iter().any(|&key| self.all.contains_key(key))
     }
 
-    /// The containers named by a memory key or a share, or by an unknown key that may be a misspelt one.
+    /// The containers named by a memory key or one of our own, or by an unknown key that may be a misspelt one.
     pub fn fractional_containers(&self) -> BTreeSet<&'a str> {
         self.entries().filter(|entry| ![DEVICES, MODE].contains(&entry.suffix)).map(|e| e.container).collect()
     }
@@ -109,7 +122,7 @@ impl<'a> Annotations<'a> {
     }
 
     /// The reading for `failOpen`: a bad memory value means no fraction, a bad mode the default one, and bad
-    /// devices or a bad share none. Also returns what was wrong.
+    /// devices or a bad value of our own keys none. Also returns what was wrong.
     pub fn salvage_fraction(&self, container: &str) -> (Option<Fraction>, Vec<AnnotationError>) {
         if let Some(error) = self.excess() {
             return (None, vec![error]);
@@ -117,7 +130,7 @@ impl<'a> Annotations<'a> {
         let own = || self.entries().filter(|entry| entry.container == container);
         let entry = |suffix: &str| own().find(|entry| entry.suffix == suffix);
         let mut errors: Vec<_> = own()
-            .filter(|e| e.suffix != SHARE && !SUFFIXES.contains(&e.suffix))
+            .filter(|e| !OWN_PREFIXES.contains(&e.suffix) && !SUFFIXES.contains(&e.suffix))
             .map(unknown_suffix)
             .collect();
 
@@ -129,11 +142,26 @@ impl<'a> Annotations<'a> {
                 return (None, errors);
             }
         };
-        let share = entry(SHARE).and_then(|e| e.parse(str::parse).map_err(|error| errors.push(error)).ok());
-        let Some(limit) = limit.or(request) else {
+        let share = valid(entry(SHARE_PREFIX), str::parse, &mut errors);
+        let mut options = Options {
+            compute_limit: valid(entry(COMPUTE_LIMIT_PREFIX), str::parse, &mut errors),
+            compute_class: valid(entry(COMPUTE_CLASS_PREFIX), str::parse, &mut errors),
+            reclaim: valid(entry(RECLAIM_PREFIX), str::parse, &mut errors),
+        };
+        if let Some((share, most)) = share.zip(options.compute_limit).filter(|(share, most)| share > most) {
             let advice =
-                format!("a compute share needs a memory limit too; add {}", self.key(container, LIMIT));
-            errors.extend(entry(SHARE).filter(|_| !self.has_kai_keys()).map(|entry| entry.error(advice)));
+                format!("the share of {share} is above the compute limit of {most}; lower it, or raise that");
+            errors.extend(entry(SHARE_PREFIX).map(|entry| entry.error(advice)));
+        }
+        let Some(limit) = limit.or(request) else {
+            let needs_size = OWN_PREFIXES.into_iter().find_map(entry).filter(|_| !self.has_kai_keys());
+            errors.extend(needs_size.map(|entry| {
+                let what = if entry.suffix == SHARE_PREFIX { "a compute share" } else { "this" };
+                entry.error(format_args!(
+                    "{what} needs a memory limit too; add {}",
+                    self.key(container, LIMIT)
+                ))
+            }));
             let mode = entry(MODE).filter(|_| self.has_kai_keys());
             errors.extend(mode.and_then(|entry| entry.parse(str::parse::<ComputeMode>).err()));
             return (None, errors);
@@ -141,11 +169,19 @@ impl<'a> Annotations<'a> {
         // KAI rounds a portion up, so its binder can write a request just above the user's limit.
         let request = request.unwrap_or(limit).min(limit);
 
-        let mode = entry(MODE).and_then(|e| e.parse(str::parse).map_err(|error| errors.push(error)).ok());
-        let gpus =
-            entry(DEVICES).and_then(|e| e.parse(parse_devices).map_err(|error| errors.push(error)).ok());
-        let (mode, gpus) = (mode.unwrap_or_default(), gpus.unwrap_or_default());
-        (Some(Fraction { request, limit, mode, gpus, share }), errors)
+        let mode = valid(entry(MODE), str::parse, &mut errors).unwrap_or_default();
+        let gpus = valid(entry(DEVICES), parse_devices, &mut errors).unwrap_or_default();
+        if options
+            .compute_class
+            .take_if(|&mut class| (mode, class) == (ComputeMode::SmSharing, ComputeClass::Latency))
+            .is_some()
+        {
+            let advice = format_args!(
+                "the latency class is for time-slicing; in sm-sharing mode, reserve SMs with {SHARE_PREFIX}{container}"
+            );
+            errors.extend(entry(COMPUTE_CLASS_PREFIX).map(|entry| entry.error(advice)));
+        }
+        (Some(Fraction { request, limit, mode, gpus, share, options }), errors)
     }
 
     /// Whether the pod has KAI's pod-level keys, and no container has a size yet.
@@ -219,9 +255,11 @@ impl<'a> Annotations<'a> {
             all.range::<str, _>((Included(start), Unbounded))
                 .take_while(move |(key, _)| key.starts_with(start))
         };
-        starting_with(SHARE_PREFIX).chain(starting_with(prefix)).filter_map(move |(key, value)| {
-            if let Some(container) = key.strip_prefix(SHARE_PREFIX) {
-                return Some(Entry { key, container, suffix: SHARE, value });
+        OWN_PREFIXES.into_iter().chain([prefix]).flat_map(starting_with).filter_map(move |(key, value)| {
+            if let Some((suffix, container)) =
+                OWN_PREFIXES.into_iter().find_map(|own| Some((own, key.strip_prefix(own)?)))
+            {
+                return Some(Entry { key, container, suffix, value });
             }
             let rest = key.strip_prefix(prefix)?;
             // A container's name has no dot, and a configured prefix may lack its last one.
@@ -246,7 +284,22 @@ impl Entry<'_> {
     }
 }
 
+/// The entry's value, if there is one and it is valid. Otherwise its error is added to `errors`.
+fn valid<T, E: fmt::Display>(
+    entry: Option<Entry<'_>>,
+    parser: fn(&str) -> Result<T, E>,
+    errors: &mut Vec<AnnotationError>,
+) -> Option<T> {
+    entry?.parse(parser).map_err(|error| errors.push(error)).ok()
+}
+
 fn unknown_suffix(entry: Entry<'_>) -> AnnotationError {
+    if let Some((_, ours)) = DRAFTED.into_iter().find(|(drafted, _)| entry.suffix.starts_with(drafted)) {
+        return entry.error(format_args!(
+            "KAI's compute keys are still a draft, and Aliquot does not read them; write {ours}{}",
+            entry.container
+        ));
+    }
     let advice = match SUFFIXES.into_iter().find(|known| strsim::levenshtein(known, entry.suffix) <= 2) {
         Some(near) => format!("write {near}"),
         None => format!("write one of {}", SUFFIXES.join(", ")),

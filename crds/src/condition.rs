@@ -24,6 +24,7 @@ pub const REQUESTS_FIT: &str = "RequestsFit";
 pub const MEMORY_ACCOUNTED: &str = "MemoryAccounted";
 pub const GPUS_HEALTHY: &str = "GpusHealthy";
 pub const MPS_READY: &str = "MpsReady";
+pub const SPILL_READY: &str = "SpillReady";
 /// KAI places a fractional pod only on a node where this condition is `True`.
 pub const NODE_READY: &str = "gpu-fractioning.nvidia.com/Ready";
 
@@ -123,6 +124,15 @@ pub enum Reason {
     InForce,
     InvalidPolicy,
     AdmissionDisabled,
+
+    // For spilling: on a GpuNode, and then Events on a pod.
+    SpillProved,
+    SpillUnavailable,
+    GpuMemorySpilled,
+    GpuMemoryRestored,
+
+    /// On a `GpuFraction`, and in Events.
+    ComputeLimitNotHeld,
 }
 
 impl Reason {
@@ -148,6 +158,9 @@ impl Reason {
                 | Self::ShareRounded
                 | Self::RoomAvailable
                 | Self::InForce
+                | Self::SpillProved
+                | Self::GpuMemorySpilled
+                | Self::GpuMemoryRestored
         )
     }
 

@@ -5,7 +5,7 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ComputeMode, Fraction, GpuUuid, Mebibytes, Share, gpu_node::Grant};
+use crate::{ComputeMode, Fraction, GpuUuid, Mebibytes, Options, Share, gpu_node::Grant};
 
 /// What the pod's annotations ask for. To change it, edit the annotations.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -98,6 +98,8 @@ pub struct ContainerFraction {
     /// The SMs that the container is confined to.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sms: Option<u16>,
+    #[serde(flatten)]
+    pub options: Options,
 }
 
 impl GpuFraction {
@@ -109,20 +111,30 @@ impl GpuFraction {
 
 impl ContainerFraction {
     pub fn asked(name: &str, fraction: Fraction) -> Self {
-        let Fraction { request, limit, mode, gpus, share } = fraction;
+        let Fraction { request, limit, mode, gpus, share, options } = fraction;
         let gpus = gpus.into_iter().map(|gpu| gpu.uuid).collect();
-        Self { name: name.into(), request, limit, mode, gpus, share, sms: None }
+        Self { name: name.into(), request, limit, mode, gpus, share, sms: None, options }
     }
 
     pub fn granted(grant: &Grant) -> Self {
-        let &Grant { request, limit, mode, share, sms, .. } = grant;
-        Self { name: grant.container.clone(), request, limit, mode, gpus: grant.gpus.clone(), share, sms }
+        let &Grant { request, limit, mode, share, sms, options, .. } = grant;
+        Self {
+            name: grant.container.clone(),
+            request,
+            limit,
+            mode,
+            gpus: grant.gpus.clone(),
+            share,
+            sms,
+            options,
+        }
     }
 
     /// Whether the grant answers this request. Its share may still have been rounded or reduced.
     pub fn is_answered_by(&self, grant: &Grant) -> bool {
         let share = self.share.and(grant.asked_share);
         let gpus = if grant.claim.is_some() { &self.gpus } else { &grant.gpus }.clone();
-        *self == Self { share, gpus, sms: None, ..Self::granted(grant) }
+        self.options.are_met_by(grant.options)
+            && *self == Self { share, gpus, sms: None, options: self.options, ..Self::granted(grant) }
     }
 }

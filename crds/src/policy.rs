@@ -8,7 +8,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::{ComputeMode, Mebibytes};
+use crate::{ComputeClass, ComputeMode, Mebibytes};
 
 /// The rules. Every field is optional, and all policies of a namespace apply.
 #[derive(CustomResource, Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
@@ -52,7 +52,7 @@ pub struct GpuFractionPolicySpec {
 
 /// What a new fractional container gets if its pod does not say.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Defaults {
     /// The compute mode.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -61,11 +61,19 @@ pub struct Defaults {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "share")]
     pub share: Option<Unparsed>,
+    /// The compute limit, such as 50% or 0.5.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "share")]
+    pub compute_limit: Option<Unparsed>,
+    /// What happens to a burst when the room is needed: evict or spill.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(with = "Option<String>")]
+    pub reclaim: Option<Unparsed>,
 }
 
 /// The most that one container may ask for, on each of its GPUs.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
-#[serde(default)]
+#[serde(default, rename_all = "camelCase")]
 pub struct Maximums {
     /// The largest request, such as 16Gi.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -79,14 +87,22 @@ pub struct Maximums {
     #[serde(skip_serializing_if = "Option::is_none")]
     #[schemars(schema_with = "share")]
     pub share: Option<Unparsed>,
+    /// The largest compute limit, such as 50% or 0.5. A container with none gets this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schemars(schema_with = "share")]
+    pub compute_limit: Option<Unparsed>,
 }
 
 /// The choices that a container may make.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
 pub struct Allowed {
     /// The compute modes. Without the list, all are allowed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub modes: Option<Vec<ComputeMode>>,
+    /// The compute classes. Without the list, all are allowed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub compute_classes: Option<Vec<ComputeClass>>,
 }
 
 /// The most that the namespace's pods and claims may ask for together, over all their GPUs.

@@ -6,7 +6,7 @@ use kube::CustomResource;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use crate::{GpuUuid, Mebibytes, Share};
+use crate::{GpuUuid, Mebibytes, Options, Share};
 
 pub const PATH: &str = "/usage";
 /// The name of the agent's port that serves it.
@@ -87,4 +87,12 @@ pub struct ContainerUsage {
     pub utilization: Option<u32>,
     /// How long it has not computed. Absent where `utilization` is.
     pub idle_seconds: Option<u64>,
+    #[serde(flatten)]
+    pub options: Options,
+    /// What has moved to host memory, as the container's guard reports it. It is not part of `used`.
+    #[serde(default)]
+    pub spilled: Mebibytes,
+    /// How long it has been paused, for its compute limit or for its neighbours' turns.
+    #[serde(default)]
+    pub paused_milliseconds: u64,
 }

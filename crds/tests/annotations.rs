@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use aliquot_crds::{
-    Annotations, ComputeMode, Fraction, Mebibytes,
+    Annotations, ComputeClass, ComputeMode, Fraction, Mebibytes, Options, Reclaim, Share,
     annotations::{DEFAULT_PREFIX, DEVICES, LIMIT, MODE, REQUEST},
 };
 
@@ -152,7 +152,8 @@ fn salvage_drops_only_the_bad_part() {
             limit: size,
             mode: ComputeMode::TimeSlicing,
             gpus: vec![],
-            share: None
+            share: None,
+            options: Options::default(),
         })
     );
     assert_eq!(errors.len(), 2);
@@ -202,4 +203,46 @@ fn a_compute_share_belongs_to_a_container_with_a_memory_limit() {
     );
     assert!(read(&[limit, (share, "25")]).unwrap_err().ends_with("write 25%"));
     assert!(read(&[(share, "0.25")]).unwrap_err().ends_with(&format!("add {}", limit.0)));
+}
+
+/// Reads these of Aliquot's own keys, each named by its first word, beside the other entries.
+fn options(own: &[(&str, &str)], others: &[(&str, &str)]) -> Result<Options, String> {
+    let mut all = pod(others);
+    all.extend(own.iter().map(|(word, value)| (format!("{word}.aliquot.dev/main"), (*value).into())));
+    let fraction = Annotations::new(DEFAULT_PREFIX, &all).fraction("main");
+    fraction.map(|fraction| fraction.unwrap().options).map_err(|error| error.to_string())
+}
+
+#[test]
+fn the_compute_limit_the_class_and_reclaim_are_read_as_users_type_them() {
+    let own = [("compute-limit", " 0.5\n"), ("compute-class", "Latency "), ("reclaim", "SPILL")];
+    let (compute_class, reclaim) = (Some(ComputeClass::Latency), Some(Reclaim::Spill));
+    let expected = Options { compute_limit: Some(Share::of(1, 2)), compute_class, reclaim };
+    assert_eq!(options(&own, &[(LIMIT, "1Gi")]), Ok(expected));
+}
+
+#[test]
+fn an_option_that_cannot_apply_is_refused_with_the_fix() {
+    let (sized, under_mps) = (&[(LIMIT, "1Gi")][..], &[(LIMIT, "1Gi"), (MODE, "sm-sharing")][..]);
+    for (own, others, fix) in [
+        (&[("reclaim", "swap")][..], sized, "write evict or spill"),
+        (&[("compute-class", "high")], sized, "write normal or latency"),
+        (&[("compute-class", "latency")], under_mps, "reserve SMs with compute.aliquot.dev/main"),
+        (&[("compute", "60%"), ("compute-limit", "50%")], sized, "above the compute limit of 50%"),
+        (&[("reclaim", "spill")], &[], "needs a memory limit too"),
+    ] {
+        let error = options(own, others).unwrap_err();
+        assert!(error.contains(fix), "{error}");
+    }
+}
+
+#[test]
+fn a_key_that_kai_has_only_drafted_is_refused_with_ours_for_the_same_thing() {
+    for (drafted, ours) in
+        [("min-guaranteed", "compute"), ("max-allowed", "compute-limit"), ("fixed", "compute-limit")]
+    {
+        let all = pod(&[(LIMIT, "1Gi"), (&format!("gpu-compute.{drafted}"), "0.5")]);
+        let error = Annotations::new(DEFAULT_PREFIX, &all).errors(&["main"])[0].to_string();
+        assert!(error.ends_with(&format!("write {ours}.aliquot.dev/main")), "{error}");
+    }
 }

@@ -2,7 +2,7 @@
 #![cfg(test)]
 
 use aliquot_crds::{
-    ComputeMode, GpuUuid, Mebibytes, QuantityError, Share,
+    ComputeClass, ComputeMode, GpuUuid, Mebibytes, Options, QuantityError, Reclaim, Share,
     config::ConfigSpec,
     gpu_fraction::{ContainerFraction, GpuFractionSpec, GpuFractionStatus},
     gpu_node::{
@@ -50,6 +50,8 @@ prop_compose! {
         texts: [Option<String>; 4],
         share in option::of((0..=10_000_u64).prop_map(|part| Share::of(part, 10_000))),
         sms: Option<u16>,
+        compute_class in option::of(select(&[ComputeClass::Normal, ComputeClass::Latency][..])),
+        reclaim in option::of(select(&[Reclaim::Evict, Reclaim::Spill][..])),
         reason in select(&[ComputeReason::ShareReduced, ComputeReason::NotExclusive, ComputeReason::OutsideMps][..]),
     ) -> Grant {
         let [unenforced, note, gpu_problem, message] = texts;
@@ -58,6 +60,7 @@ prop_compose! {
         Grant {
             namespace, pod, pod_uid, container, gpus, request, limit, mode, unenforced, note, share, sms,
             asked_share: share, compute_problem, claim: gpu_problem.clone(), gpu_problem,
+            options: Options { compute_limit: share, compute_class, reclaim },
         }
     }
 }

@@ -388,6 +388,7 @@ spec:
   metricsAgent:
     enabled: true
   compute:
+    guarantees: false
     shareFromMemory: false
     strict: false
   dra:

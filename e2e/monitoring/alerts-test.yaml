@@ -18,6 +18,17 @@ tests:
       - eval_time: 16m
         expr: sum without (alertname, alertstate) (ALERTS{alertname="AliquotOperatorDown", alertstate="firing"})
         exp_samples: [{labels: '{severity="critical"}', value: 1}]
+  - name: AliquotBusyWhileSpilled
+    input_series:
+      - {series: 'aliquot_container_memory_spilled_bytes{pod="a"}', values: 0x9 1000x30}
+      - {series: 'aliquot_container_utilization_ratio{pod="a"}', values: 1x40}
+      - {series: 'aliquot_container_memory_spilled_bytes{pod="idle"}', values: 1000x40}
+      - {series: 'aliquot_container_utilization_ratio{pod="idle"}', values: 0x40}
+    promql_expr_test:
+      - {eval_time: 20m, expr: 'ALERTS{alertname="AliquotBusyWhileSpilled", alertstate="firing"}'}
+      - eval_time: 26m
+        expr: sum without (alertname, alertstate) (ALERTS{alertname="AliquotBusyWhileSpilled", alertstate="firing"})
+        exp_samples: [{labels: '{pod="a", severity="warning"}', value: 1}]
   - name: AliquotNvmlDown
     input_series:
       - {series: 'aliquot_nvml_up{node="a"}', values: 1x9 0x30}

@@ -5,7 +5,11 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use aliquot_crds::{Annotations, annotations::KAI_KEYS, dra::Shape};
+use aliquot_crds::{
+    Annotations,
+    annotations::{KAI_KEYS, OWN_PREFIXES},
+    dra::Shape,
+};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Resource, ResourceExt, api::ObjectMeta};
 use serde::{Deserialize, Serialize, de::IgnoredAny};
@@ -31,6 +35,8 @@ pub(crate) struct Spec {
     pub(crate) volumes: Vec<Volume>,
     pub(crate) runtime_class_name: Option<String>,
     pub(crate) resource_claims: Vec<PodClaim>,
+    /// Those of the pod as a whole. Few pods have any, and the operator keeps every fractional one in memory.
+    pub(crate) resources: Option<Box<Resources>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Deserialize, Serialize)]
@@ -269,10 +275,7 @@ impl PodOutline {
     /// Drops what no `GpuFraction` depends on, before the pod is cached.
     pub(crate) fn trim(&mut self, prefix: &str) {
         let is_read = |key: &String| {
-            [prefix, aliquot_crds::annotations::SHARE_PREFIX]
-                .iter()
-                .chain(&KAI_KEYS)
-                .any(|start| key.starts_with(start))
+            [prefix].iter().chain(&OWN_PREFIXES).chain(&KAI_KEYS).any(|start| key.starts_with(start))
         };
         self.annotations_mut().retain(|key, _| is_read(key));
         (self.metadata.labels, self.metadata.owner_references, self.metadata.generate_name) =

@@ -73,10 +73,15 @@ spec:
                 type: object
               compute:
                 default:
+                  guarantees: false
                   shareFromMemory: false
                   strict: false
                 description: Compute shares.
                 properties:
+                  guarantees:
+                    default: false
+                    description: Make time shares floors, and honour the latency class. The label aliquot.dev/compute-guarantees overrides it.
+                    type: boolean
                   shareFromMemory:
                     default: false
                     description: Give a container that asks for no share the part of its GPU that its memory request is.
@@ -138,6 +143,7 @@ spec:
                   maxRetries: 0
                   nriSocketPath: /var/run/nri/nri.sock
                   readinessPort: 8093
+                  reclaim: Evict
                   retroactiveEnforcement: true
                   retryInterval: 5s
                   stableThreshold: 5m
@@ -213,6 +219,13 @@ spec:
                     maximum: 65535.0
                     minimum: 1.0
                     type: integer
+                  reclaim:
+                    default: Evict
+                    description: 'What happens to the burst of a container whose annotations do not say: Evict, or Spill to host memory.'
+                    enum:
+                    - Evict
+                    - Spill
+                    type: string
                   resources:
                     description: The agent's resources, in place of the default ones.
                     nullable: true

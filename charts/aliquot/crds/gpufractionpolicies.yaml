@@ -50,6 +50,15 @@ spec:
                 description: The choices that a container may make.
                 nullable: true
                 properties:
+                  computeClasses:
+                    description: The compute classes. Without the list, all are allowed.
+                    items:
+                      enum:
+                      - normal
+                      - latency
+                      type: string
+                    nullable: true
+                    type: array
                   modes:
                     description: The compute modes. Without the list, all are allowed.
                     items:
@@ -65,12 +74,19 @@ spec:
                 description: What a new fractional container gets if its pod does not say.
                 nullable: true
                 properties:
+                  computeLimit:
+                    description: The compute limit, such as 50% or 0.5.
+                    x-kubernetes-preserve-unknown-fields: true
                   mode:
                     description: The compute mode.
                     enum:
                     - time-slicing
                     - sm-sharing
                     - null
+                    nullable: true
+                    type: string
+                  reclaim:
+                    description: 'What happens to a burst when the room is needed: evict or spill.'
                     nullable: true
                     type: string
                   share:
@@ -81,6 +97,9 @@ spec:
                 description: The most that one container may ask for, on each of its GPUs.
                 nullable: true
                 properties:
+                  computeLimit:
+                    description: The largest compute limit, such as 50% or 0.5. A container with none gets this one.
+                    x-kubernetes-preserve-unknown-fields: true
                   limit:
                     description: The largest limit, such as 40Gi.
                     nullable: true

@@ -72,6 +72,19 @@ spec:
                 description: The containers with valid memory annotations, and those that are held to a claim of their own.
                 items:
                   properties:
+                    computeClass:
+                      description: The compute class. Absent means normal.
+                      enum:
+                      - normal
+                      - latency
+                      - null
+                      nullable: true
+                      type: string
+                    computeLimit:
+                      description: The most of a GPU's compute that the container gets.
+                      nullable: true
+                      pattern: ^(100|[1-9][0-9]?(\.[0-9]{1,2})?|0\.([1-9][0-9]?|0[1-9]))%$
+                      type: string
                     gpus:
                       default: []
                       description: The GPUs that the scheduler assigned. Under the stock scheduler, only the status has them.
@@ -91,6 +104,14 @@ spec:
                       type: string
                     name:
                       description: The container's name.
+                      type: string
+                    reclaim:
+                      description: What happens to the container's burst when the room is needed.
+                      enum:
+                      - Evict
+                      - Spill
+                      - null
+                      nullable: true
                       type: string
                     request:
                       description: The memory booked on each GPU.
@@ -161,6 +182,19 @@ spec:
                 description: What the node's agent has granted.
                 items:
                   properties:
+                    computeClass:
+                      description: The compute class. Absent means normal.
+                      enum:
+                      - normal
+                      - latency
+                      - null
+                      nullable: true
+                      type: string
+                    computeLimit:
+                      description: The most of a GPU's compute that the container gets.
+                      nullable: true
+                      pattern: ^(100|[1-9][0-9]?(\.[0-9]{1,2})?|0\.([1-9][0-9]?|0[1-9]))%$
+                      type: string
                     gpus:
                       default: []
                       description: The GPUs that the scheduler assigned. Under the stock scheduler, only the status has them.
@@ -180,6 +214,14 @@ spec:
                       type: string
                     name:
                       description: The container's name.
+                      type: string
+                    reclaim:
+                      description: What happens to the container's burst when the room is needed.
+                      enum:
+                      - Evict
+                      - Spill
+                      - null
+                      nullable: true
                       type: string
                     request:
                       description: The memory booked on each GPU.

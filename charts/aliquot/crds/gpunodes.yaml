@@ -67,10 +67,15 @@ spec:
                 type: string
               compute:
                 default:
+                  guarantees: false
                   shareFromMemory: false
                   strict: false
                 description: Compute shares.
                 properties:
+                  guarantees:
+                    default: false
+                    description: Make time shares floors, and honour the latency class. The label aliquot.dev/compute-guarantees overrides it.
+                    type: boolean
                   shareFromMemory:
                     default: false
                     description: Give a container that asks for no share the part of its GPU that its memory request is.
@@ -113,12 +118,26 @@ spec:
                 - Outdated
                 - Disabled
                 type: string
+              reclaim:
+                default: Evict
+                description: What happens to the burst of a container whose annotations do not say.
+                enum:
+                - Evict
+                - Spill
+                type: string
               retroactiveEnforcement:
                 default: Enforce
                 description: What to do about a fractional container that started without its limit.
                 enum:
                 - Enforce
                 - Report
+                type: string
+              spill:
+                default: Enabled
+                description: Whether memory may move to the host. While it is Disabled, spilled memory returns as room allows.
+                enum:
+                - Enabled
+                - Disabled
                 type: string
               watchdog:
                 default: Enforce
@@ -149,6 +168,7 @@ spec:
                 description: |-
                   `Ready`: a new container can be held to its limit. `MpsReady`: it can be an sm-sharing one.
                   `GpusHealthy`, `RequestsFit` and `MemoryAccounted` are warnings. `DraReady`: the stock scheduler sees the GPUs.
+                  `SpillReady`, once a container has asked to spill: a round trip of memory has passed.
                 items:
                   description: Condition contains details for one aspect of the current state of this API Resource.
                   properties:
@@ -298,6 +318,19 @@ spec:
                       description: The resource claim that booked its GPUs, under the stock scheduler.
                       nullable: true
                       type: string
+                    computeClass:
+                      description: The compute class. Absent means normal.
+                      enum:
+                      - normal
+                      - latency
+                      - null
+                      nullable: true
+                      type: string
+                    computeLimit:
+                      description: The most of a GPU's compute that the container gets.
+                      nullable: true
+                      pattern: ^(100|[1-9][0-9]?(\.[0-9]{1,2})?|0\.([1-9][0-9]?|0[1-9]))%$
+                      type: string
                     computeProblem:
                       description: Why a container does not have the compute that it asked for.
                       nullable: true
@@ -311,6 +344,7 @@ spec:
                           - ShareReduced
                           - NotExclusive
                           - OutsideMps
+                          - ComputeLimitNotHeld
                           type: string
                       required:
                       - message
@@ -351,6 +385,14 @@ spec:
                       type: string
                     podUid:
                       description: The pod's UID.
+                      type: string
+                    reclaim:
+                      description: What happens to the container's burst when the room is needed.
+                      enum:
+                      - Evict
+                      - Spill
+                      - null
+                      nullable: true
                       type: string
                     request:
                       description: The memory booked on each GPU.

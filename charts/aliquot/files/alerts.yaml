@@ -55,6 +55,15 @@ groups:
           runbook: >-
             Requests there may not be met. Look for managed memory, or exported memory whose descriptor is
             still open.
+      - alert: AliquotBusyWhileSpilled
+        expr: aliquot_container_memory_spilled_bytes > 0 and aliquot_container_utilization_ratio > 0
+        for: 15m
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.namespace }}/{{ $labels.pod }} computes from host memory"
+          runbook: >-
+            It may run many times slower, because busy neighbours hold the rest of its GPU. Raise its request, or
+            move a pod to another GPU.
       - alert: AliquotGpuSick
         expr: aliquot_gpu_sick == 1 or aliquot_gpu_up == 0
         for: 2m

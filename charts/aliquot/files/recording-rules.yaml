@@ -83,3 +83,9 @@ groups:
           increase(aliquot_container_evictions_total[1h] offset 1m) > 0
           or (max_over_time(aliquot_container_evictions_total[1h] offset 1m) > 0
           unless max_over_time(aliquot_container_evictions_total[1h] offset 61m)))
+      # The request under which it computed with memory spilled, for a quarter of the hour or more.
+      - record: aliquot:container_slowed_at_bytes:min1h
+        expr: >-
+          min by (namespace, workload, container) (min_over_time(aliquot_container_memory_request_bytes[1h] offset 1m))
+          and sum by (namespace, workload, container) (count_over_time((aliquot_container_memory_spilled_bytes > 0
+          and aliquot_container_utilization_ratio > 0)[1h:5m] offset 1m) >= 3)

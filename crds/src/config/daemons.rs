@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{GoDuration, LogLevel, UnbookedContainers};
 use crate::{
+    Reclaim,
     annotations::DEFAULT_PREFIX,
     gpu_node::{BackendChoice, HealthResponse, Response},
 };
@@ -38,6 +39,8 @@ pub struct AgentConfig {
     pub watchdog: Response,
     /// What to do about bursters when a request cannot be met. The label aliquot.dev/eviction overrides it.
     pub eviction: Response,
+    /// What happens to the burst of a container whose annotations do not say: Evict, or Spill to host memory.
+    pub reclaim: Reclaim,
     /// What to do about a sick GPU. The label aliquot.dev/health overrides it.
     pub health: HealthResponse,
     /// Deny hides the GPUs from containers with no fraction whose `NVIDIA_VISIBLE_DEVICES` would be all.
@@ -109,6 +112,7 @@ impl Default for AgentConfig {
             backend: BackendChoice::Auto,
             watchdog: Response::Enforce,
             eviction: Response::Enforce,
+            reclaim: Reclaim::Evict,
             health: HealthResponse::Report,
             unbooked_containers: UnbookedContainers::Report,
             unbooked_exempt_namespaces: [

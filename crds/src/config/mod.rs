@@ -102,6 +102,8 @@ pub struct ComputeConfig {
     pub share_from_memory: bool,
     /// Refuse a container whose share cannot be given in full, rather than run it on less.
     pub strict: bool,
+    /// Make time shares floors, and honour the latency class. The label aliquot.dev/compute-guarantees overrides it.
+    pub guarantees: bool,
 }
 
 /// How the daemons are.

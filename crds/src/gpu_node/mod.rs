@@ -7,7 +7,10 @@ use kube::CustomResource;
 use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
-use crate::{ComputeMode, GpuUuid, Mebibytes, Reason, Share, condition::Verdict, config::ComputeConfig};
+use crate::{
+    ComputeMode, GpuUuid, Mebibytes, Options, Reason, Reclaim, Share, condition::Verdict,
+    config::ComputeConfig,
+};
 
 /// What the MPS server takes of an H100. It is the estimate for any GPU until the agent has measured the server there.
 pub const MPS_SERVER_MEMORY: Mebibytes = Mebibytes(66);
@@ -68,6 +71,17 @@ pub struct GpuNodeSpec {
     pub compute: ComputeConfig,
     pub mps: MpsSetting,
     pub dra: DraSetting,
+    /// What happens to the burst of a container whose annotations do not say.
+    pub reclaim: Reclaim,
+    pub spill: SpillSetting,
+}
+
+/// Whether memory may move to the host. While it is Disabled, spilled memory returns as room allows.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+pub enum SpillSetting {
+    #[default]
+    Enabled,
+    Disabled,
 }
 
 /// Whether the stock scheduler books the node's GPUs. It may not while NVIDIA's device plugin gives them out too.
@@ -148,6 +162,7 @@ pub struct GpuNodeStatus {
     pub whole_gpus: Option<u32>,
     /// `Ready`: a new container can be held to its limit. `MpsReady`: it can be an sm-sharing one.
     /// `GpusHealthy`, `RequestsFit` and `MemoryAccounted` are warnings. `DraReady`: the stock scheduler sees the GPUs.
+    /// `SpillReady`, once a container has asked to spill: a round trip of memory has passed.
     #[serde(default)]
     pub conditions: Vec<Condition>,
 }
@@ -270,6 +285,8 @@ pub struct Grant {
     /// The resource claim that booked its GPUs, under the stock scheduler.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub claim: Option<String>,
+    #[serde(flatten)]
+    pub options: Options,
 }
 
 /// Why a container does not have the compute that it asked for.
@@ -286,6 +303,7 @@ pub enum ComputeReason {
     ShareReduced,
     NotExclusive,
     OutsideMps,
+    ComputeLimitNotHeld,
 }
 
 impl ComputeProblem {
@@ -294,6 +312,7 @@ impl ComputeProblem {
             ComputeReason::ShareReduced => Reason::ShareReduced,
             ComputeReason::NotExclusive => Reason::NotExclusive,
             ComputeReason::OutsideMps => Reason::OutsideMps,
+            ComputeReason::ComputeLimitNotHeld => Reason::ComputeLimitNotHeld,
         }
         .because(&self.message)
     }

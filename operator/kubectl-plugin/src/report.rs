@@ -4,7 +4,7 @@ use std::{fs::File, path::PathBuf};
 
 use aliquot_crds::{
     Annotations, GpuFraction, GpuFractionPolicy, GpuNode,
-    annotations::{KAI_KEYS, SHARE_PREFIX},
+    annotations::{KAI_KEYS, OWN_PREFIXES},
 };
 use anyhow::Context;
 use flate2::{Compression, write::GzEncoder};
@@ -129,7 +129,7 @@ fn outline_node(node: &Node) -> Value {
 /// Other annotations can hold a copy of the whole pod, and a termination message the end of its log.
 fn outline_pod(pod: &Pod, prefix: &str) -> Value {
     let is_ours =
-        |key: &str| [prefix, SHARE_PREFIX].iter().chain(&KAI_KEYS).any(|start| key.starts_with(start));
+        |key: &str| [prefix].iter().chain(&OWN_PREFIXES).chain(&KAI_KEYS).any(|start| key.starts_with(start));
     let annotations: Value = pod
         .annotations()
         .iter()

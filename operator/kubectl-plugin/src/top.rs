@@ -21,6 +21,8 @@ use crate::{
 const PATIENCE: Duration = Duration::from_secs(3);
 const FIGURES: &[&str] = &["USED", "OF LIMIT", "REQUEST", "LIMIT", "BUSY", "SHARE"];
 const FIGURES_OF_THE_IDLE: &[&str] = &["IDLE", "USED", "PEAK", "REQUEST", "LIMIT"];
+const WIDE: &[&str] =
+    &["CONTAINER", "PEAK", "NODE", "GPU", "IDLE", "SPILLED", "COMPUTE LIMIT", "CLASS", "PAUSED"];
 const INTERVAL: Duration = Duration::from_secs(2);
 
 #[derive(clap::Args)]
@@ -59,6 +61,10 @@ struct Row {
     utilization_percent: Option<u32>,
     /// This is missing under MPS too.
     idle_seconds: Option<u64>,
+    #[serde(flatten)]
+    options: aliquot_crds::Options,
+    spilled: Option<Mebibytes>,
+    paused_seconds: Option<u64>,
 }
 
 pub(crate) async fn run(cluster: &Cluster, options: &Options, format: Option<Format>) -> anyhow::Result<()> {
@@ -148,6 +154,9 @@ fn rows(fraction: &GpuFraction, answers: &Answers) -> Vec<Row> {
             peak: live.map(|live| live.peak),
             utilization_percent: live.and_then(|live| live.utilization),
             idle_seconds: live.and_then(|live| live.idle_seconds),
+            options: granted.options,
+            spilled: live.map(|live| live.spilled),
+            paused_seconds: live.map(|live| live.paused_milliseconds / 1000),
         };
         let is_this = |live: &&ContainerUsage| {
             live.container == granted.name
@@ -199,9 +208,7 @@ fn table(rows: &[Row], figures: &[&str], all_namespaces: bool, wide: bool) -> St
     let mut header = [&names[..], figures].concat();
     let without_bar: Vec<_> = header.iter().copied().filter(|title| *title != "OF LIMIT").collect();
     if wide {
-        header.extend(
-            ["CONTAINER", "PEAK", "NODE", "GPU", "IDLE"].into_iter().filter(|title| !figures.contains(title)),
-        );
+        header.extend(WIDE.iter().filter(|title| !figures.contains(title)));
     } else if !screen::fits(&header, &cells(&header)) && screen::fits(&without_bar, &cells(&without_bar)) {
         header = without_bar;
     }
@@ -224,6 +231,10 @@ impl Row {
             "SHARE" => or_dash(self.share),
             "IDLE" => or_dash(self.idle_seconds.map(period::show)),
             "PEAK" => known(self.peak),
+            "SPILLED" => known(self.spilled),
+            "COMPUTE LIMIT" => or_dash(self.options.compute_limit),
+            "CLASS" => cell(self.options.class()),
+            "PAUSED" => or_dash(self.paused_seconds.filter(|&seconds| seconds > 0).map(period::show)),
             "NODE" => cell(&self.node),
             _ => or_dash(self.gpu.as_ref()),
         }
@@ -249,6 +260,9 @@ mod tests {
             peak: None,
             utilization_percent: Some(100),
             idle_seconds: None,
+            options: aliquot_crds::Options::default(),
+            spilled: None,
+            paused_seconds: None,
         }
     }
 

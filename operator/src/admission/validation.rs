@@ -81,6 +81,10 @@ impl Review<'_> {
             }
             let [sizes, before] =
                 [&new, &old].map(|annotations| [REQUEST, LIMIT].map(|suffix| annotations.size(name, suffix)));
+            let spilling = |pod| warnings::for_spilling(pod, container, self.config);
+            allowed
+                .warnings
+                .extend(spilling(self.pod).filter(|new| self.old.and_then(spilling).as_ref() != Some(new)));
             if sizes != before {
                 allowed.warnings.extend(check_sizes(&new, name, sizes)?);
                 let booked = |[request, limit]: [Option<Mebibytes>; 2]| request.or(limit);

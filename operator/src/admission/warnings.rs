@@ -2,6 +2,9 @@
 
 use std::path::Path;
 
+use aliquot_crds::{Annotations, Mebibytes, Reclaim, config::ConfigSpec};
+use kube::ResourceExt;
+
 use crate::pod::{Container, Mount, PodOutline};
 
 /// Where the agent mounts the guard and its files.
@@ -12,6 +15,29 @@ pub(super) fn for_pod(pod: &PodOutline, prefix: &str) -> Option<String> {
         "KAI books a GPU for only one container of a pod; give each fractional container a pod of its own"
             .into()
     })
+}
+
+/// Spilled memory counts against the container's ordinary memory limit, and none moves without one.
+pub(super) fn for_spilling(pod: &PodOutline, container: &Container, config: &ConfigSpec) -> Option<String> {
+    let (name, agent) = (&container.name, &config.fractioning_agent);
+    let fraction = Annotations::new(agent.prefix(), pod.annotations()).fraction(name).ok()??;
+    let burst = fraction.limit.saturating_sub(fraction.request);
+    if fraction.options.reclaim.unwrap_or(agent.reclaim) != Reclaim::Spill || burst == Mebibytes(0) {
+        return None;
+    }
+    let mut resources = [Some(&container.resources), pod.spec.resources.as_deref()].into_iter().flatten();
+    let cause =
+        match resources.find_map(|resources| resources.limits.get("memory")?.parse::<Mebibytes>().ok()) {
+            None => "has no memory limit, so it cannot spill".into(),
+            Some(limit) if Reclaim::host_room_under(limit) < burst => {
+                format!("has a memory limit of {limit}, which cannot hold its burst of {burst}")
+            }
+            Some(_) => return None,
+        };
+    Some(format!(
+        "container {name} {cause}, and may be evicted instead; set resources.limits.memory to what the program needs, \
+         plus {burst}, plus a tenth"
+    ))
 }
 
 pub(super) fn for_container(container: &Container) -> Vec<String> {
@@ -49,6 +75,28 @@ mod tests {
 
     fn warnings(container: Value) -> String {
         for_container(&serde_json::from_value(container).unwrap()).join("\n")
+    }
+
+    #[test]
+    fn a_container_that_may_spill_is_warned_unless_its_memory_limit_holds_its_burst() {
+        let warning = |reclaim, request, limits| {
+            let annotations = json!({
+                "nvidia.com/container.main.gpu-memory.request": request,
+                "nvidia.com/container.main.gpu-memory.limit": "20Gi",
+                "reclaim.aliquot.dev/main": reclaim,
+            });
+            let containers = json!([{ "name": "main", "resources": { "limits": limits } }]);
+            let pod =
+                json!({ "metadata": { "annotations": annotations }, "spec": { "containers": containers } });
+            let pod: PodOutline = serde_json::from_value(pod).unwrap();
+            for_spilling(&pod, &pod.spec.containers[0], &ConfigSpec::default()).unwrap_or_default()
+        };
+        assert!(warning("spill", "1Gi", json!({})).contains("has no memory limit"));
+        assert!(
+            warning("spill", "1Gi", json!({ "memory": "20Gi" })).contains("cannot hold its burst of 19Gi")
+        );
+        assert_eq!(warning("spill", "1Gi", json!({ "memory": "24Gi" })), "");
+        assert_eq!([warning("evict", "1Gi", json!({})), warning("spill", "20Gi", json!({}))], ["", ""]);
     }
 
     #[test]

@@ -7,7 +7,7 @@ use std::collections::BTreeSet;
 use aliquot_crds::{
     ComputeMode, GpuFractioningConfig, GpuNode,
     annotations::{
-        GPU_COUNT, GPU_GROUP_LABEL, KAI_CONTAINER_KEY, KAI_KEYS, KAI_LIMIT_KEYS, MODE, SHARE_PREFIX,
+        GPU_COUNT, GPU_GROUP_LABEL, KAI_CONTAINER_KEY, KAI_KEYS, KAI_LIMIT_KEYS, MODE, OWN_PREFIXES,
     },
     config::{self, DraConfig},
     dra::{EXTENDED_RESOURCE, class_of},
@@ -19,7 +19,7 @@ use super::{NAME, certificates::Certificates, gate};
 use crate::{cluster::MANAGER, daemons::Daemon};
 
 /// CEL: the key `k` could be a near miss of ours. The operator looks more closely.
-const RESEMBLES_OURS: &str = "k.matches('(?i)gpu|gup|aliq|^compute|fraction|^g?p?u?.?memory')";
+const RESEMBLES_OURS: &str = "k.matches('(?i)gpu|gup|aliq|^compute|^reclaim|fraction|^g?p?u?.?memory')";
 const NEW_ANNOTATIONS: &str = "object.metadata.?annotations.orValue({})";
 const OLD_ANNOTATIONS: &str = "oldObject.metadata.?annotations.orValue({})";
 
@@ -226,8 +226,11 @@ impl Webhooks<'_> {
 
     /// CEL: the annotation key `k` is one that Aliquot reads.
     fn is_our_key(&self) -> String {
-        let (prefix, share_prefix) = (json!(self.prefix), json!(SHARE_PREFIX));
-        format!("(k.startsWith({prefix}) || k.startsWith({share_prefix}) || k in {})", json!(KAI_KEYS))
+        let starts = [self.prefix]
+            .into_iter()
+            .chain(OWN_PREFIXES)
+            .map(|start| format!("k.startsWith({})", json!(start)));
+        format!("({} || k in {})", starts.collect::<Vec<_>>().join(" || "), json!(KAI_KEYS))
     }
 
     /// CEL: these annotations ask for a fraction or a device. KAI's reservation pods carry a mode alone.

@@ -5,9 +5,9 @@ use std::collections::BTreeMap;
 use aliquot_crds::{
     Reason,
     condition::Verdict,
-    config::{ConfigSpec, DraConfig},
+    config::{ComputeConfig, ConfigSpec, DraConfig},
     dra::EXTENDED_RESOURCE,
-    gpu_node::{BackendChoice, DraSetting, GpuNodeSpec, HealthResponse, MpsSetting, Response},
+    gpu_node::{BackendChoice, DraSetting, GpuNodeSpec, HealthResponse, MpsSetting, Response, SpillSetting},
 };
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -17,8 +17,9 @@ const BACKENDS: &[(&str, BackendChoice)] =
 const RESPONSES: &[(&str, Response)] = &[("Enforce", Response::Enforce), ("Report", Response::Report)];
 const HEALTH_RESPONSES: &[(&str, HealthResponse)] =
     &[("Report", HealthResponse::Report), ("Cordon", HealthResponse::Cordon)];
+const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false)];
 
-/// Returns the settings, and what is wrong with a label. A misspelt label may have meant Report, so it is read as Report.
+/// Returns the settings, and what is wrong with a label. A misspelt label is read as the choice that does least.
 pub(super) fn resolve(
     whole: &ConfigSpec,
     labels: &BTreeMap<String, String>,
@@ -29,9 +30,12 @@ pub(super) fn resolve(
     let watchdog = choose(labels, "aliquot.dev/watchdog", RESPONSES, config.watchdog);
     let eviction = choose(labels, "aliquot.dev/eviction", RESPONSES, config.eviction);
     let health = choose(labels, "aliquot.dev/health", HEALTH_RESPONSES, config.health);
+    let spill = choose(labels, "aliquot.dev/spill", SWITCH, true);
+    let guarantees = choose(labels, "aliquot.dev/compute-guarantees", SWITCH, whole.compute.guarantees);
     let errors =
         [backend.as_ref().err(), watchdog.as_ref().err(), eviction.as_ref().err(), health.as_ref().err()];
-    let problem = errors.into_iter().flatten().next().cloned();
+    let problem =
+        errors.into_iter().chain([spill.as_ref().err(), guarantees.as_ref().err()]).flatten().next().cloned();
     let spec = GpuNodeSpec {
         backend: backend.unwrap_or(config.backend),
         watchdog: watchdog.unwrap_or(Response::Report),
@@ -42,7 +46,9 @@ pub(super) fn resolve(
         } else {
             Response::Report
         },
-        compute: whole.compute,
+        compute: ComputeConfig { guarantees: guarantees.unwrap_or(false), ..whole.compute },
+        reclaim: config.reclaim,
+        spill: if spill.unwrap_or(false) { SpillSetting::Enabled } else { SpillSetting::Disabled },
         mps: match (whole.mps_daemon.enabled, mps_is_outdated) {
             (false, _) => MpsSetting::Disabled,
             (true, true) => MpsSetting::Outdated,
@@ -112,6 +118,13 @@ mod tests {
             ..GpuNodeSpec::default()
         };
         assert_eq!((spec, problem), (expected, None));
+    }
+
+    #[test]
+    fn labels_switch_spilling_off_and_guarantees_on() {
+        let (spec, problem) = with(&[("spill", "False"), ("compute-guarantees", "true")]);
+        assert_eq!((spec.spill, spec.compute.guarantees, problem), (SpillSetting::Disabled, true, None));
+        assert!(with(&[("spill", "no")]).1.unwrap().message.ends_with("write true or false"));
     }
 
     #[test]

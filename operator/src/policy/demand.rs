@@ -1,9 +1,10 @@
 //! What a pod or a claim asks for, in whatever way, and what that costs its namespace.
 
 use aliquot_crds::{
-    Annotations, ComputeMode, Mebibytes, Share,
+    Annotations, ComputeClass, ComputeMode, Mebibytes, Share,
     annotations::{
-        GPU_COUNT, KAI_LIMIT_KEYS, LIMIT, MODE, PORTION, REQUEST, SHARE_PREFIX, portion_limit_key,
+        COMPUTE_CLASS_PREFIX, COMPUTE_LIMIT_PREFIX, GPU_COUNT, KAI_LIMIT_KEYS, LIMIT, MODE, PORTION, REQUEST,
+        SHARE_PREFIX, portion_limit_key,
     },
     dra::{self, COMPUTE, DRIVER, EXTENDED_RESOURCE, MEMORY, Shape},
     policy::Charge,
@@ -30,6 +31,8 @@ pub(crate) struct Asked {
     pub(crate) gpus: u32,
     pub(crate) mode: ComputeMode,
     pub(crate) share: Option<Share>,
+    compute_limit: Option<Share>,
+    pub(crate) class: ComputeClass,
     phase: Phase,
     /// A claim that its user wrote pays for its request.
     pub(crate) has_own_claim: bool,
@@ -132,7 +135,8 @@ impl Demand {
                     .map_or(asked.share == before.share, |(new, old)| new <= old);
                 before.request.covers(asked.request)
                     && before.limit.covers(asked.limit)
-                    && (asked.mode, asked.gpus) == (before.mode, before.gpus)
+                    && (asked.mode, asked.gpus, asked.class) == (before.mode, before.gpus, before.class)
+                    && asked.most_compute() <= before.most_compute()
                     && keeps_share
             })
         })
@@ -179,6 +183,12 @@ impl Asked {
         self.limit != Size::default()
     }
 
+    /// The most of a GPU's compute that it can get. A share of SMs is a limit too.
+    pub(crate) fn most_compute(&self) -> Share {
+        let partition = self.share.filter(|_| self.mode == ComputeMode::SmSharing);
+        self.compute_limit.into_iter().chain(partition).min().unwrap_or_else(|| Share::of(1, 1))
+    }
+
     fn by_annotations(pod: &PodOutline, prefix: &str, container: &Container) -> Self {
         let (all, name) = (pod.annotations(), &container.name);
         let annotations = Annotations::new(prefix, all);
@@ -209,7 +219,9 @@ impl Asked {
                 .get(&annotations.key(name, MODE))
                 .and_then(|mode| mode.parse().ok())
                 .unwrap_or_default(),
-            share: all.get(&format!("{SHARE_PREFIX}{name}")).and_then(|share| share.parse().ok()),
+            share: own_value(pod, SHARE_PREFIX, name),
+            compute_limit: own_value(pod, COMPUTE_LIMIT_PREFIX, name),
+            class: own_value(pod, COMPUTE_CLASS_PREFIX, name).unwrap_or_default(),
             phase: pod.phase_of(container),
             has_own_claim: has_own_claim(pod, container),
         }
@@ -247,10 +259,17 @@ impl Asked {
             gpus,
             mode,
             share,
+            compute_limit: None,
+            class: ComputeClass::Normal,
             phase: Phase::Main,
             has_own_claim: false,
         }
     }
+}
+
+/// The valid value of one of the keys that end in the container's name.
+pub(super) fn own_value<T: std::str::FromStr>(pod: &PodOutline, prefix: &str, container: &str) -> Option<T> {
+    pod.annotations().get(&format!("{prefix}{container}"))?.parse().ok()
 }
 
 pub(crate) fn subject(container: &Container) -> String {

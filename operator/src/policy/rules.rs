@@ -3,8 +3,8 @@
 use std::fmt::Display;
 
 use aliquot_crds::{
-    Annotations, ComputeMode, GpuFractionPolicy, Mebibytes, QuantityError, Share,
-    annotations::{MODE, SHARE_PREFIX},
+    Annotations, ComputeClass, ComputeMode, GpuFractionPolicy, Mebibytes, QuantityError, Reclaim, Share,
+    annotations::{COMPUTE_LIMIT_PREFIX, MODE, RECLAIM_PREFIX, SHARE_PREFIX},
     config::ConfigSpec,
     policy::{Bounds, Unparsed},
 };
@@ -18,9 +18,13 @@ pub(crate) struct Rules {
     name: String,
     default_mode: Option<ComputeMode>,
     default_share: Option<Share>,
+    default_compute_limit: Option<Share>,
+    default_reclaim: Option<Reclaim>,
     max: Bounds,
     max_share: Option<Share>,
+    max_compute_limit: Option<Share>,
     modes: Option<Vec<ComputeMode>>,
+    classes: Option<Vec<ComputeClass>>,
     pub(crate) quota: Option<Bounds>,
 }
 
@@ -35,7 +39,7 @@ impl Rules {
     pub(crate) fn parse(policy: &GpuFractionPolicy) -> Result<Self, String> {
         let spec = policy.spec.clone();
         let (defaults, max) = (spec.defaults.unwrap_or_default(), spec.max.unwrap_or_default());
-        let quota = spec.quota.unwrap_or_default();
+        let (quota, allowed) = (spec.quota.unwrap_or_default(), spec.allowed.unwrap_or_default());
         let size = |field, value| parse(field, value, parse_size);
         let quota = Bounds {
             request: size("quota.request", quota.request)?,
@@ -47,13 +51,24 @@ impl Rules {
             default_share: parse("defaults.share", defaults.share, Unparsed::parse)?,
             max: Bounds { request: size("max.request", max.request)?, limit: size("max.limit", max.limit)? },
             max_share: parse("max.share", max.share, Unparsed::parse)?,
-            modes: spec.allowed.and_then(|allowed| allowed.modes),
+            default_compute_limit: parse("defaults.computeLimit", defaults.compute_limit, Unparsed::parse)?,
+            default_reclaim: parse("defaults.reclaim", defaults.reclaim, Unparsed::parse)?,
+            max_compute_limit: parse("max.computeLimit", max.compute_limit, Unparsed::parse)?,
+            modes: allowed.modes,
+            classes: allowed.compute_classes,
             quota: Some(quota).filter(|quota| *quota != Bounds::default()),
         };
-        if let Some((share, max)) =
-            rules.default_share.zip(rules.max_share).filter(|(share, max)| share > max)
-        {
-            return Err(format!("spec.defaults.share: {share} is above the max.share of {max}; lower it"));
+        for (field, value, bound, max) in [
+            ("share", rules.default_share, "max.share", rules.max_share),
+            ("share", rules.default_share, "defaults.computeLimit", rules.default_compute_limit),
+            ("share", rules.default_share, "max.computeLimit", rules.max_compute_limit),
+            ("computeLimit", rules.default_compute_limit, "max.computeLimit", rules.max_compute_limit),
+        ] {
+            if let Some((value, max)) = value.zip(max).filter(|(value, max)| value > max) {
+                return Err(format!(
+                    "spec.defaults.{field}: {value} is above the {bound} of {max}; lower it"
+                ));
+            }
         }
         if let Some(mode) = rules.default_mode.filter(|&mode| !rules.allows(mode)) {
             return Err(format!("spec.defaults.mode: {mode} is not in allowed.modes; add it there"));
@@ -104,6 +119,21 @@ impl Rules {
             let has = if asked.share.is_some() { "has a share of" } else { "has no share, which amounts to" };
             return Err(format!("{has} {share}, and max.share is {max}; give it a share of at most {max}"));
         }
+        let most = asked.most_compute();
+        let rises = before.is_none_or(|before| most > before.most_compute());
+        if let Some(max) = self.max_compute_limit.filter(|&max| rises && most > max) {
+            return Err(format!(
+                "can use {most} of a GPU's compute, and max.computeLimit is {max}; ask with annotations, and give it a \
+                 compute limit of at most {max}"
+            ));
+        }
+        let is_allowed = self.classes.as_ref().is_none_or(|classes| classes.contains(&asked.class));
+        if !is_allowed && before.is_none_or(|before| before.class != asked.class) {
+            return Err(format!(
+                "is in the {} class, which is not in allowed.computeClasses; use one that is",
+                asked.class
+            ));
+        }
         if !self.allows(asked.mode) && before.is_none_or(|before| before.mode != asked.mode) {
             return Err(match self.modes.iter().flatten().next() {
                 Some(allowed) => format!("uses {}, which is not in allowed.modes; use {allowed}", asked.mode),
@@ -139,8 +169,7 @@ pub(crate) fn defaults(policies: &[Rules], pod: &PodOutline, config: &ConfigSpec
     for container in
         pod.fractional_containers(prefix).filter(|container| !demand::has_own_claim(pod, container))
     {
-        let (mode_key, share_key) =
-            (annotations.key(&container.name, MODE), format!("{SHARE_PREFIX}{}", container.name));
+        let (name, mode_key) = (&container.name, annotations.key(&container.name, MODE));
         let default_mode = policies.iter().find_map(|policy| policy.default_mode);
         let mode = pod.annotations().get(&mode_key).and_then(|mode| mode.parse().ok()).or(default_mode);
         // As in a LimitRange, the maximum is the default where having no share would be more.
@@ -150,8 +179,21 @@ pub(crate) fn defaults(policies: &[Rules], pod: &PodOutline, config: &ConfigSpec
         let share = policies.iter().find_map(|policy| policy.default_share);
         let share = share.map(|share| max.map_or(share, |max| share.min(max)));
         let share = share.or(max.filter(|&max| has_default_slice && max < default_time_slice()));
+        // A default gives way to the container's own figure, since a share is never above the compute limit.
+        let [own_share, own_limit] =
+            [SHARE_PREFIX, COMPUTE_LIMIT_PREFIX].map(|key| demand::own_value(pod, key, name));
+        let max_limit = policies.iter().filter_map(|policy| policy.max_compute_limit).min();
+        let limit = policies
+            .iter()
+            .find_map(|policy| policy.default_compute_limit)
+            .map(|limit| own_share.map_or(limit, |own| limit.max(own)));
+        let limit = own_limit.or(limit.into_iter().chain(max_limit).min());
+        let share = share.map(|share| limit.map_or(share, |limit| share.min(limit)));
+        let reclaim = policies.iter().find_map(|policy| policy.default_reclaim);
         added.extend(default_mode.map(|mode| (mode_key, mode.to_string())));
-        added.extend(share.map(|share| (share_key, share.to_string())));
+        added.extend(share.map(|share| (format!("{SHARE_PREFIX}{name}"), share.to_string())));
+        added.extend(limit.map(|limit| (format!("{COMPUTE_LIMIT_PREFIX}{name}"), limit.to_string())));
+        added.extend(reclaim.map(|reclaim| (format!("{RECLAIM_PREFIX}{name}"), reclaim.to_string())));
     }
     added.retain(|(key, _)| !pod.annotations().contains_key(key));
     added

@@ -36,6 +36,7 @@ fn manifest(words: &str) -> Value {
             "request" | "limit" => format!("{DEFAULT_PREFIX}main.gpu-memory.{key}"),
             "mode" => format!("{DEFAULT_PREFIX}main.gpu-compute.mode"),
             "share" => "compute.aliquot.dev/main".into(),
+            "compute-limit" | "compute-class" | "reclaim" => format!("{key}.aliquot.dev/main"),
             "gpus" => "gpu-fraction-num-devices".into(),
             _ => key.replace('@', DEFAULT_PREFIX),
         };
@@ -138,6 +139,22 @@ fn a_refusal_names_the_policy_and_the_figure_and_an_edit_that_asks_for_less_pass
 }
 
 #[test]
+fn a_policy_bounds_the_compute_limit_and_the_class() {
+    let spec = json!({ "max": { "computeLimit": "50%" }, "allowed": { "computeClasses": ["normal"] } });
+    for (words, refusal) in [
+        ("limit=1Gi compute-limit=50%", ""),
+        ("limit=1Gi mode=sm-sharing share=40%", ""),
+        ("limit=1Gi share=40%", "can use 100% of a GPU's compute, and max.computeLimit is 50%"),
+        ("limit=1Gi compute-limit=51%", "max.computeLimit is 50%"),
+        ("limit=1Gi compute-limit=10% compute-class=latency", "not in allowed.computeClasses"),
+    ] {
+        let checked = parse(&spec).unwrap().check(&demand(manifest(words)), &Demand::default(), SETTING);
+        let said = checked.err().unwrap_or_default();
+        assert!(said.contains(refusal) && said.is_empty() == refusal.is_empty(), "{words}: {said}");
+    }
+}
+
+#[test]
 fn figures_are_read_as_users_write_them_and_a_bad_one_gets_the_fix() {
     let quota = parse(&json!({ "quota": { "request": 0, "limit": " 1.5Ti " } })).unwrap().quota.unwrap();
     assert_eq!((quota.request, quota.limit), (Some(Mebibytes(0)), Some(Mebibytes(1536 << 10))));
@@ -156,8 +173,12 @@ fn figures_are_read_as_users_write_them_and_a_bad_one_gets_the_fix() {
 fn defaults_fill_only_what_is_missing_and_pass_every_maximum() {
     let (mode, low) = (json!({ "defaults": { "mode": "sm-sharing" } }), json!({ "max": { "share": "20%" } }));
     let share = json!({ "defaults": { "share": "30%" } });
+    let options = json!({ "defaults": { "computeLimit": "40%", "reclaim": "Spill" } });
     for (specs, words, added) in [
-        (&[&mode, &share][..], "limit=1Gi", "sm-sharing 30%"),
+        (&[&options][..], "limit=1Gi", "40% spill"),
+        (&[&options], "limit=1Gi share=60% reclaim=evict", "60%"),
+        (&[&share], "limit=1Gi compute-limit=10%", "10%"),
+        (&[&mode, &share], "limit=1Gi", "sm-sharing 30%"),
         (&[&mode, &share], "limit=1Gi mode=time-slicing share=5%", ""),
         (&[&mode, &share], "", ""),
         (&[&share, &low], "gpu-fraction=0.5", "20%"),

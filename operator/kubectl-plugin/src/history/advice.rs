@@ -24,11 +24,13 @@ pub(super) struct Record {
     pub(super) refused_at: Option<Mebibytes>,
     /// The highest request under which it was evicted.
     pub(super) evicted_at: Option<Mebibytes>,
+    /// The highest request under which it computed from host memory for much of an hour.
+    pub(super) slowed_at: Option<Mebibytes>,
 }
 
 /// The new request and limit, if they should change, and the reason either way.
 pub(super) fn advise(record: Record) -> (Option<[Mebibytes; 2]>, &'static str) {
-    let Record { request, limit, usual, peak, refused_at, evicted_at, .. } = record;
+    let Record { request, limit, usual, peak, refused_at, evicted_at, slowed_at, .. } = record;
     if record.hours < LEAST_HOURS {
         return (None, "it has less than 24 hours of history");
     }
@@ -47,13 +49,15 @@ pub(super) fn advise(record: Record) -> (Option<[Mebibytes; 2]>, &'static str) {
         Some(refused_at) => plus(refused_at, 50).max(plus(peak, 25)).min(limit),
         None => plus(peak, 25).min(limit),
     };
-    // Only a burst is evicted, so the cure is a request that covers the peak.
-    let new_request = if evicted_at.is_some() { plus(peak, 10) } else { plus(usual, 10) }.min(new_limit);
-    // A burst that has never been evicted costs nothing, so it is no reason to book more.
-    let new_request = if evicted_at.is_some() { new_request } else { new_request.min(request) };
+    // Only a burst is evicted or spilled, so the cure is a request that covers the peak. A burst that has met neither
+    // costs nothing, and is no reason to book more.
+    let has_suffered = evicted_at.or(slowed_at).is_some();
+    let new_request = if has_suffered { plus(peak, 10) } else { plus(usual, 10).min(request) }.min(new_limit);
     let is_near = |new: Mebibytes, old: Mebibytes| new <= old && new.0 * 10 >= old.0 * 9;
     let reason = if new_limit > limit {
         "allocations were refused at its limit"
+    } else if new_request > request && evicted_at.is_none() {
+        "it computed from host memory while it used more than its request"
     } else if new_request > request {
         "it was evicted while it used more than its request"
     } else if is_near(new_request, request) && is_near(new_limit, limit) {
@@ -97,6 +101,10 @@ mod tests {
             (
                 Record { request: gibibytes(2), evicted_at: Some(gibibytes(2)), ..roomy },
                 "9Gi 10Gi: it was evicted",
+            ),
+            (
+                Record { request: gibibytes(2), slowed_at: Some(gibibytes(2)), ..roomy },
+                "9Gi 10Gi: it computed from host",
             ),
             (Record { request: gibibytes(2), ..roomy }, "2Gi 10Gi: it uses less"),
             (Record { request: gibibytes(6), limit: gibibytes(11), ..roomy }, ": its sizes fit"),

@@ -80,6 +80,7 @@ pub(crate) async fn run(
         ("quantile_over_time(0.5, ", "limit_use_ratio:avg"),
         ("max_over_time(", "refused_at_bytes:min"),
         ("max_over_time(", "evicted_at_bytes:min"),
+        ("max_over_time(", "slowed_at_bytes:min"),
         ("avg_over_time(", "copies:avg"),
     ];
     let still_runs = format!(
@@ -112,10 +113,11 @@ fn whole(number: f64) -> u64 {
 impl Row {
     fn of(
         [namespace, workload, container]: [String; 3],
-        figures: [Option<f64>; 9],
+        figures: [Option<f64>; 10],
         prefix: &str,
     ) -> Option<Self> {
-        let [hours, request, limit, usual, peak, limit_use, refused_at, evicted_at, copies] = figures;
+        let [hours, request, limit, usual, peak, limit_use, refused_at, evicted_at, slowed_at, copies] =
+            figures;
         // No GPU has a petabyte, and this keeps the arithmetic within range.
         let size = |bytes: Option<f64>| {
             bytes.map(|bytes| Mebibytes::from_bytes_rounding_up(whole(bytes).min(1 << 50)))
@@ -129,6 +131,7 @@ impl Row {
             limit_use: limit_use.unwrap_or(0.0),
             refused_at: size(refused_at),
             evicted_at: size(evicted_at),
+            slowed_at: size(slowed_at),
         };
         let (sizes, reason) = advice::advise(record);
         let Record { request: old_request, limit, peak, .. } = record;

@@ -45,10 +45,14 @@ pub(super) fn latest_trouble(events: &[Event]) -> Option<Finding> {
     })
 }
 
-/// The latest message of each kind about a sick GPU, or memory that is held without a booking.
+/// The latest message of each kind about a sick GPU, an ignored compute limit, or memory that is held without a booking.
 pub(super) fn notices(events: &[Event]) -> Vec<String> {
     let latest = |reason| latest_first(events).find(|event| has_reason(event, reason))?.message.clone();
-    UNBOOKED_MEMORY.into_iter().chain([Reason::GpuSick]).filter_map(latest).collect()
+    UNBOOKED_MEMORY
+        .into_iter()
+        .chain([Reason::GpuSick, Reason::ComputeLimitNotHeld])
+        .filter_map(latest)
+        .collect()
 }
 
 /// Sorts by resource version, because an Event's time counts only whole seconds.

@@ -3,8 +3,8 @@
 use aliquot_crds::{
     Annotations,
     annotations::{
-        GPU_COUNT, KAI_CONTAINER_KEY, KAI_KEYS, KAI_LIMIT_KEYS, LIMIT, MODE, REQUEST, SHARE_PREFIX,
-        portion_limit_key,
+        GPU_COUNT, KAI_CONTAINER_KEY, KAI_KEYS, KAI_LIMIT_KEYS, LIMIT, MODE, OWN_PREFIXES, REQUEST,
+        SHARE_PREFIX, portion_limit_key,
     },
 };
 use kube::{ResourceExt, api::ObjectMeta};
@@ -28,7 +28,9 @@ impl<'a> Keys<'a> {
         let annotations = Annotations::new(prefix, pod.annotations());
         let of_container = |name| {
             let own = [LIMIT, REQUEST, MODE].map(|suffix| annotations.key(name, suffix));
-            own.into_iter().chain([format!("{SHARE_PREFIX}{name}"), portion_limit_key(name)])
+            own.into_iter()
+                .chain(OWN_PREFIXES.map(|start| format!("{start}{name}")))
+                .chain([portion_limit_key(name)])
         };
         let of_pod = KAI_KEYS
             .into_iter()
@@ -89,7 +91,7 @@ impl<'a> Keys<'a> {
     /// The key itself if it is one of ours, or the one that it resembles.
     fn meant_by(&self, key: &str) -> Option<String> {
         if key.starts_with(self.prefix)
-            || key.starts_with(SHARE_PREFIX)
+            || OWN_PREFIXES.iter().any(|start| key.starts_with(start))
             || self.known.iter().any(|(_, own)| own == key)
         {
             return Some(key.into());
@@ -110,11 +112,14 @@ impl<'a> Keys<'a> {
             return Some(meant.into());
         }
         let suffix = [LIMIT, REQUEST, MODE].into_iter().find(|suffix| written.contains(&letters(suffix)));
-        let is_share_word = |part| ["compute", "share", "computeshare"].contains(&&*letters(part));
-        let is_share = written.contains("aliquot") && key.split(['.', '/']).any(is_share_word);
+        let has_word = |word: &str| key.split(['.', '/']).any(|part| letters(part) == word);
+        let is_named = |start: &&str| start.split('.').next().is_some_and(|word| has_word(&letters(word)));
+        let as_share = ["share", "computeshare"].into_iter().any(has_word).then_some(SHARE_PREFIX);
+        let own =
+            OWN_PREFIXES.into_iter().rfind(is_named).or(as_share).filter(|_| written.contains("aliquot"));
         match suffix.filter(|_| is_for_us) {
             Some(suffix) => Some(self.own_key(key, suffix)),
-            None => is_share.then(|| format!("{SHARE_PREFIX}{}", self.container_in(key))),
+            None => own.map(|start| format!("{start}{}", self.container_in(key))),
         }
     }
 

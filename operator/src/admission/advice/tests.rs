@@ -39,6 +39,9 @@ fn a_key_that_nearly_matches_is_named_with_the_one_that_was_meant() {
         ("gpu-fraction-num-device", "gpu-fraction-num-devices"),
         ("compute.aliquot.io/app", "compute.aliquot.dev/app"),
         ("compute.aliqout.dev/app", "compute.aliquot.dev/app"),
+        ("aliquot.dev/reclaim", "reclaim.aliquot.dev/web"),
+        ("compute_limit.aliquot.dev/app", "compute-limit.aliquot.dev/app"),
+        ("aliquot.dev/compute-class", "compute-class.aliquot.dev/web"),
         ("aliquot.dev/compute.app", "compute.aliquot.dev/app"),
     ] {
         let said = annotated(key, "1");

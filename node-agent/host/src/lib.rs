@@ -8,6 +8,7 @@ pub mod agent_lock;
 pub mod cgroups;
 pub mod cuda;
 pub mod files;
+pub mod host_memory;
 pub mod kill;
 pub mod leftovers;
 pub mod mps;

@@ -1,17 +1,17 @@
 //! Tries a back end's cap: a small program asks for more memory than the cap allows.
-//! Under the guard, another one checks that the GPU looks no larger than the cap.
+//! Under the guard, another one checks that the GPU looks no larger than the cap, and a third that memory can spill.
 
 use std::{path::Path, time::Duration};
 
-use aliquot_crds::{Mebibytes, gpu_node::Backend};
-use aliquot_ledger::CONTAINER_FOLDER;
-use aliquot_model::Proof;
+use aliquot_crds::{GpuUuid, Mebibytes, gpu_node::Backend};
+use aliquot_ledger::{CONTAINER_FOLDER, Thread};
+use aliquot_model::{Driver, Proof};
 use anyhow::{Context, bail, ensure};
 use tokio::process::Command;
 
 use crate::{
     block_on, cgroups,
-    cuda::{self, Program, trial, view::View},
+    cuda::{self, Program, round_trip, trial, view::View},
     nvml::{self, Nvml, Sizes},
     store,
 };
@@ -31,6 +31,18 @@ pub fn prove(nvml: &Nvml, guard: &Path, backend: Backend, gpus: u32) -> anyhow::
     };
     ensure!(is_granted(trial_command(device))?, "the GPU filled up meanwhile");
     Ok(capped.map_or_else(|error| Proof::Failed(format!("{error:#}")), |()| Proof::Passed))
+}
+
+/// An error means that nothing was learned.
+pub fn try_round_trip(guard: &Path, gpu: &GpuUuid, driver: &Driver) -> anyhow::Result<Proof> {
+    let driver_branch = driver.branch().context("the driver's version does not start with a number")?;
+    let limits =
+        store::write_empty_budget(Path::new(CONTAINER_FOLDER)).context("cannot write the trial's limit")?;
+    limits.set(0, round_trip::CAP);
+    limits.set_thread(Some(Thread::PausesAndSpills { driver_branch }));
+    let mut trial = Program::RoundTrip.command();
+    trial.env("LD_PRELOAD", guard).env("CUDA_VISIBLE_DEVICES", gpu.to_string());
+    block_on(cuda::finding(trial, 2 * TRIAL_DEADLINE))
 }
 
 fn device_with_room(gpus: u32) -> anyhow::Result<u32> {

@@ -1,11 +1,11 @@
 //! What the model asks the agent to do. Where an action has a result, its comment names the observation.
 
 use aliquot_crds::{GpuUuid, Mebibytes, Reason, condition::Verdict, gpu_node::Backend};
-use aliquot_ledger::Context;
+use aliquot_ledger::{Context, Direction, GpuTag, Lease};
 
 use crate::{
     prelude::*,
-    values::{ContainerId, GrantId, NodeRecord, Pid, Terms, Time},
+    values::{ContainerId, Driver, GrantId, NodeRecord, Pid, Terms, Time},
 };
 
 #[derive(Debug)]
@@ -23,7 +23,8 @@ pub enum Action {
     ReadDriver {
         reload: bool,
     },
-    /// Reports `GpuDescribed` if asked to describe, then `GpuSampled`, and then `GpuHealth`.
+    /// Reports `GpuDescribed` if asked to describe, then `GpuSampled`, and then `GpuHealth`. Before the sample come
+    /// `Reports` and `HostMemory` for the containers that it names.
     ReadGpu(ReadGpu),
     /// Reports `Ledger` for each ledger that has changed, and then `LedgersRead`.
     ReadLedgers,
@@ -32,6 +33,11 @@ pub enum Action {
         backend: Backend,
         driver_version: String,
         gpus: u32,
+    },
+    /// Moves a trial program's memory from this GPU to the host and back. Reports `RoundTripTried`.
+    TryRoundTrip {
+        gpu: GpuUuid,
+        driver: Driver,
     },
     /// Reports `SmsCounted`.
     CountSms {
@@ -55,6 +61,8 @@ pub enum Action {
     Kill(Kill),
     /// Tells a container's guard to stop waiting for the reclaim requests up to this number.
     Decline(GrantId, u64),
+    /// Writes these containers' directions, unless they have some that expire later.
+    Direct(Vec<(GrantId, Directions)>),
     /// Reports `DriverLimitSet`.
     SetDriverLimit(GrantId, DriverLimit),
 
@@ -86,9 +94,20 @@ pub enum Action {
 pub struct ReadGpu {
     pub index: u32,
     pub describe: bool,
-    pub utilization: bool,
+    /// The time over which each process's utilization is wanted.
+    pub utilization: Option<Duration>,
     /// The ledgers to read after the sample. A reclaim request that is still open then was not met before it.
     pub ledgers: Vec<GrantId>,
+    /// The containers whose guard threads' reports are wanted.
+    pub reports: Vec<GrantId>,
+    /// The containers whose host memory is wanted, each with one of its processes.
+    pub host_memory: Vec<(GrantId, ContainerId, Pid)>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Directions {
+    pub lease: Lease,
+    pub list: Vec<(GpuTag, Direction)>,
 }
 
 /// The store ignores a write or removal whose revision is lower than one that it has applied to that grant.

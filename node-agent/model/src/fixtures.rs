@@ -1,7 +1,7 @@
 //! A ready node for unit tests. A pod's name is also its UID and the id of its one container, `main`.
 
 use aliquot_crds::{
-    ComputeMode, Fraction, GpuUuid, Mebibytes,
+    ComputeMode, Fraction, GpuUuid, Mebibytes, Options,
     dra::RUNTIME_DEVICE_KIND,
     gpu_node::{DraSetting, GpuNodeSpec},
 };
@@ -15,6 +15,9 @@ pub(crate) const ALLOCATABLE: u64 = MEMORY - 500;
 pub(crate) struct Node {
     pub(crate) state: State,
     pub(crate) now: Time,
+    /// The latest directions to each container, by its name.
+    pub(crate) directions: BTreeMap<String, Directions>,
+    pub(crate) events: Vec<Event>,
 }
 
 pub(crate) fn uuid(index: u32) -> GpuUuid {
@@ -42,7 +45,14 @@ pub(crate) fn id(name: &str) -> GrantId {
 pub(crate) fn fraction(request: u64, limit: u64) -> Fraction {
     let (request, limit, gpus) =
         (Mebibytes(request), Mebibytes(limit), vec![uuid(0).to_string().parse().unwrap()]);
-    Fraction { request, limit, mode: ComputeMode::TimeSlicing, gpus, share: None }
+    Fraction {
+        request,
+        limit,
+        mode: ComputeMode::TimeSlicing,
+        gpus,
+        share: None,
+        options: Options::default(),
+    }
 }
 
 pub(crate) fn sm_sharing() -> Fraction {
@@ -80,10 +90,15 @@ impl Node {
 
     pub(crate) fn with(version: &str, gpus: &[Description]) -> Self {
         let state = State::new(Config { namespace: "aliquot".into(), ..Config::default() });
-        let mut node = Self { state, now: Time::ZERO };
+        let mut node = Self { state, now: Time::ZERO, directions: BTreeMap::new(), events: vec![] };
         let (guard, driver) = (Some(Proof::Passed), Some(Proof::Failed("too old".into())));
         let record = NodeRecord {
-            proofs: Proofs { driver_version: version.into(), guard, driver },
+            proofs: Proofs {
+                driver_version: version.into(),
+                guard,
+                driver,
+                round_trips: [(uuid(0), Proof::Passed)].into(),
+            },
             ..NodeRecord::default()
         };
         node.observe(Observation::Loaded { record: Box::new(record), grants: vec![] });
@@ -121,7 +136,10 @@ impl Node {
     }
 
     pub(crate) fn set_dra(&mut self, dra: DraSetting) {
-        let spec = GpuNodeSpec { dra, ..GpuNodeSpec::default() };
+        self.configure(GpuNodeSpec { dra, ..GpuNodeSpec::default() });
+    }
+
+    pub(crate) fn configure(&mut self, spec: GpuNodeSpec) {
         self.observe(Observation::Settings { installation: "first".into(), spec });
     }
 
@@ -172,6 +190,8 @@ impl Node {
                     self.observe(Observation::Killed(kill.clone(), Ok(())));
                     kills.push(kill);
                 }
+                Action::Direct(all) => self.directions.extend(all.into_iter().map(|(id, own)| (id.pod, own))),
+                Action::SendEvent(event) => self.events.push(event),
                 _ => {}
             }
         }
@@ -215,7 +235,7 @@ impl Node {
             reclaim_requests: vec![ReclaimRequest {
                 gpu: uuid(0).number(),
                 bytes: Mebibytes(amount).bytes(),
-                number: 1,
+                number: self.now.as_secs(),
             }],
             ..Hints::default()
         };

@@ -30,7 +30,7 @@ mod state;
 mod usage;
 mod values;
 
-pub use action::{Action, DriverLimit, Event, GrantWrite, Kill, Plan, ReadGpu, Slice};
+pub use action::{Action, Directions, DriverLimit, Event, GrantWrite, Kill, Plan, ReadGpu, Slice};
 pub use observation::{
     Asked, Damage, DriverFault, FoundFiles, MpsListing, MpsProcess, NewContainer, Observation,
     RuntimeContainer,

@@ -5,14 +5,14 @@ use aliquot_crds::{
     cordon::Cordons,
     gpu_node::{Backend, GpuNodeSpec},
 };
-use aliquot_ledger::Context;
+use aliquot_ledger::{Context, ThreadReport};
 
 use crate::{
     action::{DriverLimit, GrantWrite, Kill},
     prelude::*,
     values::{
-        Claim, ContainerId, Description, Driver, GrantId, HealthFields, Hints, MpsStatus, NodeRecord, Pid,
-        Pod, Proof, RequestId, Sample, SmAssignment, SmLayout, Terms, Time,
+        Claim, ContainerId, Description, Driver, GrantId, GuardThread, HealthFields, Hints, HostMemory,
+        MpsStatus, NodeRecord, Pid, Pod, Proof, RequestId, Sample, SmAssignment, SmLayout, Terms, Time,
     },
 };
 
@@ -73,11 +73,20 @@ pub enum Observation {
         xids: Vec<u64>,
         fields: Option<HealthFields>,
     },
+    Reports(GrantId, Vec<ThreadReport>),
+    /// `None` if the container's cgroup could not be read.
+    HostMemory(GrantId, Option<HostMemory>),
     Ledger(GrantId, Hints),
     LedgersRead,
     /// An error means that nothing was learned.
     Proved {
         backend: Backend,
+        driver_version: String,
+        proof: Result<Proof, String>,
+    },
+    /// An error means that nothing was learned.
+    RoundTripTried {
+        gpu: GpuUuid,
         driver_version: String,
         proof: Result<Proof, String>,
     },
@@ -153,6 +162,8 @@ pub struct RuntimeContainer {
     pub cgroup: Option<String>,
     /// Another product that limits its GPU memory.
     pub other_limiter: Option<&'static str>,
+    /// Its limit on ordinary memory.
+    pub memory_limit: Option<Mebibytes>,
 }
 
 /// What a grant's folder says of a container that an earlier agent started.
@@ -163,6 +174,8 @@ pub struct FoundFiles {
     pub sms: BTreeMap<GpuUuid, SmAssignment>,
     pub refusals: u64,
     pub guard_sizes_slices: bool,
+    pub guard_follows_directions: bool,
+    pub thread: Option<GuardThread>,
 }
 
 /// What is wrong with a running container's files.

@@ -7,7 +7,7 @@ use crate::{
     prelude::*,
     rules::{
         activity, claims, compute, containers, driver_limits, kills, memory, mps, offers, proofs, readings,
-        sickness, store,
+        sickness, spill, store, threads,
     },
     state::{Known, State},
     values::{NodeRecord, Pod, Terms, Time},
@@ -47,12 +47,19 @@ impl State {
             Observation::GpuDescribed(description) => readings::on_described(self, description, now),
             Observation::GpuSampled { index, sample, ledgers } => {
                 if let Some(gpu) = readings::on_sampled(self, index, sample, now) {
-                    memory::judge(self, &gpu, &ledgers, now);
                     activity::note(self, &gpu, now);
+                    memory::judge(self, &gpu, &ledgers, now);
+                    compute::schedule::plan(self, &gpu, now);
+                    threads::direct(self, &gpu, now);
                 }
             }
             Observation::GpuHealth { index, xids, fields } => {
                 sickness::on_read(self, index, &xids, fields, now);
+            }
+            Observation::Reports(id, reports) => threads::on_reports(self, &id, reports, now),
+            Observation::HostMemory(id, reading) => spill::host_memory::on_read(self, &id, reading, now),
+            Observation::RoundTripTried { gpu, driver_version, proof } => {
+                spill::round_trips::on_tried(self, gpu, &driver_version, proof, now);
             }
             Observation::Ledger(id, hints) => memory::ledger::on_changed(self, &id, &hints),
             Observation::LedgersRead => _ = self.jobs.ledgers.finish(),

@@ -8,7 +8,7 @@ use crate::{
     prelude::*,
     rules::{
         activity, claims, compute, containers, driver_limits, memory, mps, proofs, readings, resize,
-        sickness, store, unenforced,
+        sickness, spill, store, unenforced,
     },
     state::{Grant, State},
     values::Time,
@@ -52,6 +52,7 @@ fn review(state: &mut State, now: Time, plan: &mut Plan) {
     compute::review(state, now);
     unenforced::review(state, now);
     proofs::review(state, now, plan);
+    spill::round_trips::review(state, now, plan);
     compute::sm_count::review(state, now, plan);
     driver_limits::review(state, now, plan);
     mps::detach::review(state, now, plan);
@@ -61,6 +62,7 @@ fn review(state: &mut State, now: Time, plan: &mut Plan) {
     store::review(state, now, plan);
 
     state.has_containers = state.grants.values().any(|grant| grant.container.is_some());
+    state.has_spillers = state.grants.values().any(|grant| grant.terms.has_thread_that_spills());
     state.mps.is_needed = state.grants.values().any(Grant::is_under_mps);
     for (_, warning) in state.warnings(&state.gpus_in_status()) {
         if !warning.reason.is_good() && state.settings_are_current {

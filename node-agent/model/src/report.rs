@@ -2,13 +2,15 @@
 
 use aliquot_crds::{
     Reason,
-    condition::{DRA_READY, GPUS_HEALTHY, MEMORY_ACCOUNTED, MPS_READY, READY, REQUESTS_FIT, Verdict},
+    condition::{
+        DRA_READY, GPUS_HEALTHY, MEMORY_ACCOUNTED, MPS_READY, READY, REQUESTS_FIT, SPILL_READY, Verdict,
+    },
     gpu_node::{self, GpuNodeStatus, LOWERED_LIMIT_NOTE},
 };
 
 use crate::{
     prelude::*,
-    rules::{compute, fit, health, memory, mps, offers, proofs, sickness, unenforced},
+    rules::{compute, fit, health, memory, mps, offers, options, proofs, sickness, spill, unenforced},
     state::{Grant, Known, State},
     values::{Description, Enforcement, GrantId, Terms},
 };
@@ -45,6 +47,7 @@ impl State {
         };
         let mut conditions = vec![ready, requests_fit, memory_accounted, mps_ready, gpus_healthy];
         conditions.extend(offers::readiness(self).map(|verdict| (DRA_READY, verdict)));
+        conditions.extend(spill::round_trips::readiness(self).map(|verdict| (SPILL_READY, verdict)));
         Report { status, conditions }
     }
 
@@ -121,7 +124,9 @@ fn describe(state: &State, grant: &Grant) -> gpu_node::Grant {
     let compute =
         grant.held().map(|container| compute::describe(state, terms, container)).unwrap_or_default();
     let unenforced = unenforced::explain(state, grant);
+    let (options, unmet_option) = options::in_force(state, grant);
     gpu_node::Grant {
+        options,
         namespace,
         pod,
         pod_uid,
@@ -130,7 +135,7 @@ fn describe(state: &State, grant: &Grant) -> gpu_node::Grant {
         request: *request,
         limit: *limit,
         mode: *mode,
-        note: note(state, grant, unenforced.is_none()),
+        note: note(state, grant, unmet_option, unenforced.is_none()),
         unenforced,
         share: compute.share,
         sms: compute.sms,
@@ -142,7 +147,7 @@ fn describe(state: &State, grant: &Grant) -> gpu_node::Grant {
 }
 
 /// The most serious way in which the grant differs from the annotations.
-fn note(state: &State, grant: &Grant, is_enforced: bool) -> Option<String> {
+fn note(state: &State, grant: &Grant, unmet_option: Option<String>, is_enforced: bool) -> Option<String> {
     let write_error = grant.write_failure.as_ref().map(|(_, error)| error);
     let driver_error = grant.held().and_then(|container| container.driver_limit_error.as_ref());
     if let Some(error) = write_error.or(driver_error) {
@@ -166,6 +171,6 @@ fn note(state: &State, grant: &Grant, is_enforced: bool) -> Option<String> {
         Some(format!("nobody booked the request, so it counts as a burst; {advice}"))
     } else {
         let is_lowered = grant.in_force().previous_limit.is_some_and(|limit| limit != Terms::UNKNOWN_LIMIT);
-        (is_lowered && is_enforced).then(|| LOWERED_LIMIT_NOTE.into())
+        unmet_option.or_else(|| (is_lowered && is_enforced).then(|| LOWERED_LIMIT_NOTE.into()))
     }
 }

@@ -7,7 +7,7 @@ use aliquot_crds::{
 
 use crate::{
     prelude::*,
-    rules::{activity, compute, fit, readings, sickness},
+    rules::{activity, compute, fit, options, readings, sickness},
     state::{Container, Gpu, Grant, State},
     values::{Description, GrantId, MpsStatus, Sample, Time},
 };
@@ -116,13 +116,13 @@ fn on_gpu(
         limit: terms.limit,
         share: compute::describe(state, terms, container).share,
         used: sample.map(|sample| sample.used_by(&container.id)),
+        options: options::in_force(state, grant).0,
+        spilled: sample.map(|sample| container.spilled(sample)).unwrap_or_default(),
+        paused_milliseconds: container.on(uuid).paused_for.as_millis().try_into().unwrap_or(u64::MAX),
         peak: activity.unwrap_or_default().peak,
         idle_seconds: utilization
             .and(activity)
             .map(|activity| now.saturating_sub(activity.idle_since.unwrap_or(now)).as_secs()),
-        utilization: utilization.map(|(sample, busy)| {
-            let processes = sample.processes_of(&container.id).iter();
-            processes.filter_map(|process| busy.get(&process.pid)).sum::<u32>().min(100)
-        }),
+        utilization: utilization.and_then(|_| gpu.utilization_by(&container.id)),
     })
 }

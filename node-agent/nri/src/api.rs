@@ -35,8 +35,35 @@ pub struct Container {
     pub env: Vec<String>,
     #[prost(message, repeated, tag = "9")]
     pub mounts: Vec<Mount>,
+    #[prost(message, optional, tag = "11")]
+    pub linux: Option<Linux>,
     #[prost(uint32, tag = "12")]
     pub pid: u32,
+}
+
+impl Container {
+    /// In bytes.
+    pub fn memory_limit(&self) -> Option<u64> {
+        self.linux?.resources?.memory?.limit?.try_into().ok().filter(|&limit| limit > 0)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+pub struct Linux {
+    #[prost(message, optional, tag = "3")]
+    resources: Option<Resources>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Resources {
+    #[prost(message, optional, tag = "1")]
+    memory: Option<Memory>,
+}
+
+#[derive(Clone, Copy, PartialEq, Message)]
+struct Memory {
+    #[prost(message, optional, tag = "1")]
+    limit: Option<i64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Enumeration)]

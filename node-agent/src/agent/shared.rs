@@ -7,7 +7,7 @@ use std::{
 
 use aliquot_host::{
     agent_lock::AgentLock,
-    files, lock,
+    files, host_memory, lock,
     nvml::Nvml,
     processes::{boot_id, time_since_boot},
     store::{ClaimFiles, Store},
@@ -25,6 +25,7 @@ pub(super) struct Agent {
     pub(super) store: Store,
     pub(super) claim_files: ClaimFiles,
     pub(super) nvml: Nvml,
+    pub(super) host_memory: host_memory::Reader,
     pub(super) creation_seconds: Histogram,
     /// The model cannot block, so nobody waits long for this lock.
     model: Mutex<State>,
@@ -61,6 +62,7 @@ impl Agent {
             store: Store::at(&options.state_folder, &options.guard)?,
             claim_files: ClaimFiles::new(&options.state_folder, &options.dra.cdi_folder),
             nvml: Nvml::default(),
+            host_memory: host_memory::Reader::default(),
             creation_seconds: Histogram::new(exponential_buckets(0.000_125, 2.0, 15)),
             model: Mutex::new(State::new(config)),
             model_changed: Notify::new(),

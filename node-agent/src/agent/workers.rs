@@ -32,6 +32,11 @@ pub(super) fn carry_out(agent: &Agent, action: Action) -> Vec<Observation> {
             tracing::info!(?backend, driver = driver_version, ?proof, "tried the cap");
             Observation::Proved { backend, driver_version, proof }
         }
+        Action::TryRoundTrip { gpu, driver } => {
+            let proof = text(proof::try_round_trip(&options.guard, &gpu, &driver));
+            tracing::info!(%gpu, driver = driver.version, ?proof, "tried a round trip of memory");
+            Observation::RoundTripTried { gpu, driver_version: driver.version, proof }
+        }
         Action::CountSms { driver_version, gpus } => {
             let splits =
                 text(cuda::count_sms()).inspect_err(|error| tracing::warn!("cannot count the SMs: {error}"));
@@ -91,6 +96,8 @@ fn carry_out_without_result(agent: &Agent, action: Action) {
     match action {
         // A failure here is the tenant's own doing, and its guard gives up by itself.
         Action::Decline(id, number) => _ = agent.store.decline(&id, number),
+        // A container may have just ended, and damage to a running one's files is reported elsewhere.
+        Action::Direct(all) => all.iter().for_each(|(id, directions)| _ = agent.store.direct(id, directions)),
         Action::CheckMps => mps_folder.ask_for_check(),
         Action::DetachFromMps(_, container_id) => {
             log_failure(mps::detach(mps_folder, &container_id, |_| true, DETACH_DEADLINE));
@@ -99,15 +106,21 @@ fn carry_out_without_result(agent: &Agent, action: Action) {
     }
 }
 
-fn read_gpu(agent: &Agent, ReadGpu { index, describe, utilization, ledgers }: ReadGpu) -> Vec<Observation> {
+fn read_gpu(agent: &Agent, reading: ReadGpu) -> Vec<Observation> {
+    let ReadGpu { index, describe, utilization, ledgers, reports, host_memory } = reading;
     let description = text(describe.then(|| agent.nvml.describe(index)).transpose());
     let sample = description.clone().and_then(|_| text(agent.nvml.sample(index, utilization)));
     let ledgers = ledgers.into_iter().map(|id| (id.clone(), agent.store.ledgers.read(&id))).collect();
+    let reports =
+        reports.into_iter().map(|id| Observation::Reports(id.clone(), agent.store.ledgers.reports(&id)));
+    let host_memory = host_memory.into_iter().map(|(id, container_id, pid)| {
+        Observation::HostMemory(id, agent.host_memory.read(&agent.options.cgroup_folder, &container_id, pid))
+    });
     let described = description.ok().flatten().map(Observation::GpuDescribed);
     let (xids, fields) = agent.nvml.health(index, describe);
     let results =
         [Observation::GpuSampled { index, sample, ledgers }, Observation::GpuHealth { index, xids, fields }];
-    described.into_iter().chain(results).collect()
+    described.into_iter().chain(reports).chain(host_memory).chain(results).collect()
 }
 
 fn update_store(

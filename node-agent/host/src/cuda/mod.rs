@@ -1,10 +1,11 @@
 //! Small CUDA programs that the daemons run as child processes, so that a hung driver holds up only the child.
 //!
-//! None makes a context, so they need little room on a busy card and work in any compute mode.
+//! Only the round trip makes a context. The others need little room on a busy card, and work in any compute mode.
 #![allow(unsafe_code)]
 
 pub mod attach;
 mod library;
+pub(crate) mod round_trip;
 mod sm_count;
 pub(crate) mod trial;
 pub(crate) mod view;
@@ -31,6 +32,9 @@ pub enum Program {
     /// See how each GPU's SMs split into groups.
     #[command(hide = true)]
     CountSms,
+    /// See whether memory of the first visible GPU comes back whole from the host.
+    #[command(hide = true)]
+    RoundTrip,
 }
 
 impl Program {
@@ -43,6 +47,7 @@ impl Program {
         match self {
             Self::Trial { device } => print(trial::is_granted(&cuda, device)?),
             Self::View { device } => print(view::read(&cuda, device)?),
+            Self::RoundTrip => print(round_trip::attempt(&cuda)?),
             Self::Attach => print(attach::attempt(&cuda)?),
             Self::CountSms => print(sm_count::splits(&cuda)?),
         }
@@ -53,6 +58,7 @@ impl Program {
         match self {
             Self::Trial { device } => command.args(["trial", &device.to_string()]),
             Self::View { device } => command.args(["view", &device.to_string()]),
+            Self::RoundTrip => command.arg("round-trip"),
             Self::Attach => command.arg("attach"),
             Self::CountSms => command.arg("count-sms"),
         };

@@ -9,6 +9,7 @@ mod sample;
 use std::{
     collections::BTreeMap,
     sync::{Arc, Mutex},
+    time::Duration,
 };
 
 use aliquot_crds::Mebibytes;
@@ -70,10 +71,10 @@ impl Nvml {
         })
     }
 
-    pub fn sample(&self, index: u32, with_utilization: bool) -> anyhow::Result<Sample> {
+    pub fn sample(&self, index: u32, utilization_window: Option<Duration>) -> anyhow::Result<Sample> {
         let library = self.library()?;
         let mut owners = lock(&self.owners).remove(&index).unwrap_or_default();
-        let sample = sample::take(&library.device_by_index(index)?, &mut owners, with_utilization);
+        let sample = sample::take(&library.device_by_index(index)?, &mut owners, utilization_window);
         lock(&self.owners).insert(index, owners);
         sample
     }

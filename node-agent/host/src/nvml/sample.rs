@@ -21,7 +21,6 @@ const LISTS: [(&str, ProcessKind); 2] = [
 ];
 const USUAL_PROCESSES: usize = 128;
 const NOT_AVAILABLE: u64 = u64::MAX;
-const UTILIZATION_WINDOW: Duration = Duration::from_secs(5);
 
 /// NVML's `nvmlProcessInfo_t`.
 #[derive(Clone, Copy, Default)]
@@ -35,7 +34,7 @@ struct ProcessInfo {
 pub(super) fn take(
     device: &Device<'_>,
     owners: &mut Owners,
-    with_utilization: bool,
+    utilization_window: Option<Duration>,
 ) -> anyhow::Result<Sample> {
     // A process that both computes and draws is in both lists, with its whole use in each.
     let mut listed = BTreeMap::new();
@@ -71,7 +70,7 @@ pub(super) fn take(
         free: mebibytes(free),
         used: mebibytes(used),
         processes,
-        utilization: with_utilization.then(|| utilization(device)).flatten(),
+        utilization: utilization_window.and_then(|window| utilization(device, window)),
     })
 }
 
@@ -97,8 +96,8 @@ fn list(device: &Device<'_>, name: &str) -> anyhow::Result<Vec<ProcessInfo>> {
 }
 
 /// Each process's part of the GPU's time in percent. An idle process is missing.
-fn utilization(device: &Device<'_>) -> Option<BTreeMap<Pid, u32>> {
-    let since = SystemTime::now().duration_since(UNIX_EPOCH).ok()?.saturating_sub(UTILIZATION_WINDOW);
+fn utilization(device: &Device<'_>, window: Duration) -> Option<BTreeMap<Pid, u32>> {
+    let since = SystemTime::now().duration_since(UNIX_EPOCH).ok()?.saturating_sub(window);
     let mut samples = match device.process_utilization_stats(u64::try_from(since.as_micros()).ok()?) {
         Err(NvmlError::NotFound) => vec![],
         samples => samples.ok()?,

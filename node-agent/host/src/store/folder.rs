@@ -98,6 +98,8 @@ pub(super) fn apply(limits: &Limits, terms: &Terms) {
     limits.set(terms.request.bytes(), terms.limit.bytes());
     let time_share = terms.compute.share.filter(|_| terms.mode == ComputeMode::TimeSlicing);
     limits.set_time_share(time_share.map(Share::ten_thousandths));
+    limits.set_thread(terms.thread.map(Into::into));
+    limits.set_compute_limit(terms.time_limit().map(Share::ten_thousandths));
     let partitions = terms.compute.sms.iter().map(|(gpu, &assignment)| (gpu.number(), assignment.into()));
     limits.set_partitions(&partitions.collect::<Vec<_>>());
 }

@@ -14,8 +14,8 @@ use std::{
 };
 
 use aliquot_crds::{GpuUuid, Mebibytes, gate};
-use aliquot_ledger::{Limits, PARTITION_FILE};
-use aliquot_model::{FoundFiles, GrantId, GrantWrite, NodeRecord, Terms};
+use aliquot_ledger::{Context as GpuContext, Limits, PARTITION_FILE, ThreadReport, now};
+use aliquot_model::{Directions, FoundFiles, GrantId, GrantWrite, NodeRecord, Terms};
 use anyhow::{Context, anyhow};
 
 use super::{
@@ -39,6 +39,8 @@ pub struct Store {
     pub(super) programs: Programs,
     pub(super) spares: Spares,
     pub ledgers: Ledgers,
+    /// Directions do not wait for the lock on the contents, which a slow disk can hold for long.
+    directing: Mutex<()>,
     /// `None` unless this agent is in charge of the node.
     contents: Mutex<Option<Contents>>,
 }
@@ -66,6 +68,7 @@ impl Store {
             programs,
             spares,
             ledgers: Ledgers::default(),
+            directing: Mutex::default(),
             contents: Mutex::default(),
         })
     }
@@ -116,11 +119,14 @@ impl Store {
         let limits = limits.as_ref().filter(|limits| limits.limit() > 0);
         let assignment = |gpu: &GpuUuid| Some((gpu.clone(), limits?.partition(gpu.number())?.into()));
         let mebibytes = Mebibytes::from_bytes_rounding_up;
+        let ledger_size = ledger.as_ref().map_or(0, |ledger| ledger.size());
         FoundFiles {
             sizes: limits.map(|limits| (mebibytes(limits.request()), mebibytes(limits.limit()))),
             sms: gpus.iter().filter_map(assignment).collect(),
             refusals: ledger.as_ref().map_or(0, |ledger| ledger.notices().refusals),
-            guard_sizes_slices: ledger.is_some_and(|ledger| ledger.lists_contexts()),
+            guard_sizes_slices: GpuContext::are_listed(ledger_size),
+            guard_follows_directions: ThreadReport::are_listed(ledger_size),
+            thread: limits.and_then(Limits::thread).map(Into::into),
         }
     }
 
@@ -219,6 +225,16 @@ impl Store {
     /// Tells a container's guard to stop waiting for its reclaim request.
     pub fn decline(&self, id: &GrantId, number: u64) -> anyhow::Result<()> {
         self.folder(id)?.open_limits().map(|limits| limits.decline(number))
+    }
+
+    /// Workers may overtake each other, so the directions that expire last are the ones that stay.
+    pub fn direct(&self, id: &GrantId, Directions { lease, list }: &Directions) -> anyhow::Result<()> {
+        let limits = self.folder(id)?.open_limits()?;
+        let _one_writer = lock(&self.directing);
+        if limits.lease(now()).is_none_or(|current| current.expires_at <= lease.expires_at) {
+            limits.direct(*lease, list);
+        }
+        Ok(())
     }
 
     pub fn occupied_pieces(&self, id: &GrantId, gpu: &GpuUuid) -> anyhow::Result<u64> {

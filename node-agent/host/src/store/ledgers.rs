@@ -9,7 +9,7 @@ use std::{
     sync::{Arc, Mutex},
 };
 
-use aliquot_ledger::{Context, LEDGER_FILE, Notices, ReclaimRequest};
+use aliquot_ledger::{Context, LEDGER_FILE, Notices, ReclaimRequest, ThreadReport};
 use aliquot_model::{GrantId, Hints};
 use rustix::fs::OFlags;
 
@@ -54,6 +54,11 @@ impl Ledgers {
             .collect()
     }
 
+    pub fn reports(&self, id: &GrantId) -> Vec<ThreadReport> {
+        let ledger = self.get(id);
+        ThreadReport::read_all(|bytes, offset| ledger.as_ref()?.read_at(bytes, offset)).collect()
+    }
+
     /// Opens the container's ledger unless it is open already.
     pub(super) fn open(&self, id: &GrantId, folder: &GrantFolder) -> Option<Arc<Ledger>> {
         self.get(id).or_else(|| {
@@ -86,8 +91,8 @@ impl Ledger {
     }
 
     /// A container keeps the guard that it started with, and an older one has a shorter ledger.
-    pub(super) fn lists_contexts(&self) -> bool {
-        self.file.metadata().is_ok_and(|file| Context::are_listed(file.len()))
+    pub(super) fn size(&self) -> u64 {
+        self.file.metadata().map_or(0, |file| file.len())
     }
 
     fn change(&self) -> Option<Hints> {

@@ -1,6 +1,6 @@
 use std::{fs, path::Path};
 
-use aliquot_crds::{ComputeMode, Fraction, Mebibytes};
+use aliquot_crds::{ComputeMode, Fraction, Mebibytes, Options};
 use aliquot_ledger::{GUARD_FILE, LIMITS_FILE, PARTITION_FILE};
 use aliquot_model::{Damage, GrantId, GrantWrite, Terms};
 
@@ -20,7 +20,14 @@ fn id(uid: &str) -> GrantId {
 
 fn write(uid: &str, limit: u64, revision: u64) -> GrantWrite {
     let (request, limit) = (Mebibytes(1), Mebibytes(limit));
-    let fraction = Fraction { request, limit, mode: ComputeMode::TimeSlicing, gpus: vec![], share: None };
+    let fraction = Fraction {
+        request,
+        limit,
+        mode: ComputeMode::TimeSlicing,
+        gpus: vec![],
+        share: None,
+        options: Options::default(),
+    };
     let terms =
         Terms { container_id: Some("abc".into()), ..Terms::new(id(uid), "sandbox".into(), &fraction) };
     GrantWrite { terms, revision }

@@ -33,7 +33,11 @@ pub(crate) fn note(state: &mut State, uuid: &GpuUuid, now: Time) {
                 .any(|process| busy.contains_key(&process.pid));
             idle_since = (!computes).then(|| idle_since.unwrap_or(now));
         }
-        let activity = Activity { peak: peak.max(used), idle_since };
+        // During a move, the same memory may show both on the card and as spilled.
+        let is_settled = container.on(uuid).spill.order.is_none() && !container.on(uuid).spill.has_grown;
+        let spilled = is_settled.then(|| container.spilled(&latest.sample));
+        let held = spilled.into_iter().chain([used]).sum::<Mebibytes>().min(grant.terms.limit).max(used);
+        let activity = Activity { peak: peak.max(held), idle_since };
         if before != Some(activity) {
             state.record.activity.entry(container.id.clone()).or_default().insert(uuid.clone(), activity);
             has_changed = true;

@@ -5,7 +5,7 @@ use aliquot_crds::{ComputeMode, Fraction, config::UnbookedContainers};
 use super::{
     claims, compute,
     fit::{self, Counting},
-    health, mps, proofs, sickness,
+    health, mps, proofs, sickness, spill, threads,
 };
 use crate::{
     action::{Action, GrantWrite},
@@ -54,9 +54,9 @@ impl State {
             self.plain_containers.insert(new.id.clone(), new.grant.clone());
             return Ok(Admission::Plain { hide_gpus: must_hide_gpus(self, new) });
         };
-        let granted = grant(self, terms, &new.id)?;
+        // A refusal may have asked for a trial, which the review starts.
         self.review_soon(now);
-        Ok(Admission::Granted(Box::new(granted)))
+        Ok(Admission::Granted(Box::new(grant(self, terms, &new.id)?)))
     }
 }
 
@@ -68,7 +68,9 @@ fn asked_fraction(state: &mut State, new: &NewContainer) -> Result<Option<Fracti
             let is_lowered = |edited: &&Fraction| {
                 edited.request < first.request && (edited.mode, &edited.gpus) == (first.mode, &first.gpus)
             };
-            Ok(Some(edited.filter(is_lowered).unwrap_or(first).clone()))
+            // The guard's thread is settled at creation, so an option that was added meanwhile counts.
+            let options = edited.filter(|edited| edited.mode == first.mode).unwrap_or(first).options;
+            Ok(Some(Fraction { options, ..edited.filter(is_lowered).unwrap_or(first).clone() }))
         }
         Asked::Invalid { .. } if edited.is_some() => Ok(edited.cloned()),
         Asked::Invalid { error, salvaged } if state.config.fail_open => {
@@ -120,8 +122,13 @@ fn grant(state: &mut State, mut terms: Terms, container_id: &str) -> Result<Gran
         fit::check_share(state, &terms, terms.share)?;
         fit::check_mode(state, &terms)?;
     }
-    let container =
-        Container { guard_sizes_slices: enforcement.guard, ..Container::new(container_id.into()) };
+    spill::round_trips::admit(state, &terms)?;
+    terms.thread = threads::for_new_container(state, &terms, enforcement);
+    let container = Container {
+        guard_sizes_slices: enforcement.guard,
+        guard_follows_directions: enforcement.guard,
+        ..Container::new(container_id.into())
+    };
     terms.container_id = Some(container_id.into());
     compute::admit(state, &mut terms, &container)?;
     let is_sm_sharing = terms.mode == ComputeMode::SmSharing;

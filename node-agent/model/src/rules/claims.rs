@@ -117,7 +117,14 @@ pub(crate) fn terms(
     let compute =
         used.iter().map(|(_, booking)| booking.compute_percent).min().filter(|&percent| percent > 0);
     let share = compute.map(|percent| Share::of(percent.into(), 100));
-    let whole = Fraction { request: memory, limit: memory, mode: first.mode, gpus: vec![], share };
+    let whole = Fraction {
+        request: memory,
+        limit: memory,
+        mode: first.mode,
+        gpus: vec![],
+        share,
+        options: aliquot_crds::Options::default(),
+    };
     let for_runtime = used.iter().filter(|(claim, _)| claim.uses_nvidia_runtime());
     Ok(Terms {
         gpus,

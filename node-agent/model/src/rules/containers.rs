@@ -1,6 +1,6 @@
 //! Follows the containers that the runtime reports, and the grants that outlive them.
 
-use aliquot_crds::{ComputeMode, Fraction, Mebibytes};
+use aliquot_crds::{ComputeMode, Fraction, Mebibytes, Options};
 use aliquot_ledger::Partition;
 
 use super::{
@@ -34,6 +34,7 @@ fn take_files(terms: &mut Terms, files: &FoundFiles) {
     if let Some((request, limit)) = files.sizes {
         terms.request = request;
         terms.set_limit(limit);
+        terms.thread = files.thread;
     }
     for (gpu, &found) in &files.sms {
         let stored = terms.compute.sms.entry(gpu.clone()).or_default();
@@ -48,7 +49,12 @@ fn take_files(terms: &mut Terms, files: &FoundFiles) {
 
 fn held(id: String, files: &FoundFiles) -> Container {
     // Refusals from before may have been under another limit, so they are not announced.
-    Container { refusals: files.refusals, guard_sizes_slices: files.guard_sizes_slices, ..Container::new(id) }
+    Container {
+        refusals: files.refusals,
+        guard_sizes_slices: files.guard_sizes_slices,
+        guard_follows_directions: files.guard_follows_directions,
+        ..Container::new(id)
+    }
 }
 
 pub(crate) fn synchronize(state: &mut State, containers: Vec<RuntimeContainer>, now: Time) {
@@ -101,6 +107,13 @@ pub(crate) fn on_started(state: &mut State, found: RuntimeContainer, now: Time) 
             grant.container = Some(Container { pid: found.pid, ..container });
         }
     }
+    if let Some(container) = &mut grant.container {
+        container.host.limit = container.host.limit.or(found.memory_limit);
+    }
+    // A container that may spill needs its allowance of host memory at once, and that comes with a sample.
+    for (uuid, gpu) in &mut state.gpus.known {
+        gpu.has_new_claim |= grant.terms.has_thread_that_spills() && grant.terms.gpus.contains(uuid);
+    }
     grant.terms.sandbox_id = found.sandbox_id;
     grant.terms.cgroup = grant.terms.cgroup.take().or(found.cgroup);
 }
@@ -113,6 +126,7 @@ fn rebuild(state: &State, found: &RuntimeContainer, now: Time) -> Option<Grant> 
         mode: ComputeMode::TimeSlicing,
         gpus: vec![],
         share: None,
+        options: Options::default(),
     };
     let fraction = match &found.asked {
         Asked::Fraction(fraction) => Some(fraction.clone()),
@@ -214,6 +228,7 @@ mod tests {
             files: None,
             cgroup: None,
             other_limiter: None,
+            memory_limit: None,
         };
         synchronize(&mut node.state, vec![without_mounts], node.now);
         assert!(node.state.report().status.grants[0].unenforced.is_some());

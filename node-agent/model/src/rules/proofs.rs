@@ -100,6 +100,9 @@ pub(crate) fn on_proved(
     if proofs.driver_version != driver_version {
         *proofs = Proofs { driver_version, ..Proofs::default() };
         state.proof.failures = 0;
+        for gpu in state.gpus.known.values_mut() {
+            gpu.round_trip = None;
+        }
     }
     let last = if backend == Backend::Guard { &mut proofs.guard } else { &mut proofs.driver };
     if last.replace(proof.clone()).is_some() && proof != Proof::Passed {
@@ -127,8 +130,12 @@ mod tests {
             (Guard, true, false, None),
             (Driver, false, true, None),
         ] {
-            let proofs =
-                Proofs { driver_version: "615.1".into(), guard: proof(guard), driver: proof(driver) };
+            let proofs = Proofs {
+                driver_version: "615.1".into(),
+                guard: proof(guard),
+                driver: proof(driver),
+                ..Proofs::default()
+            };
             let chosen = choose(&proofs, "615.1", choice).unwrap().ok();
             let chosen = chosen.map(|chosen| (chosen.driver, chosen.guard));
             assert_eq!(chosen, expected, "{choice:?} with driver {driver} and guard {guard}");

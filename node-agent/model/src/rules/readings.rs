@@ -8,11 +8,16 @@ use crate::{
     action::{Action, Plan, ReadGpu},
     observation::DriverFault,
     prelude::*,
-    state::{Gpu, Gpus, Slot, State, TimedSample},
-    values::{Description, Driver, Sample, Time},
+    state::{Gpu, Gpus, Grant, Slot, State, TimedSample},
+    values::{Description, Driver, GrantId, Sample, Time},
 };
 
 const SAMPLE_PERIOD: Duration = Duration::from_secs(1);
+const UTILIZATION_WINDOW: Duration = Duration::from_secs(5);
+/// Where turns or spilling follow the figures, each sample covers little more than the time since the last one.
+const SHORT_UTILIZATION_WINDOW: Duration = Duration::from_millis(1250);
+/// For a GPU from which memory is spilled, so that a container that wakes gets it back soon.
+const FAST_PERIOD: Duration = Duration::from_millis(500);
 /// For facts that rarely change, and for the GPUs of a node with no fractional container.
 const SLOW_PERIOD: Duration = Duration::from_secs(5);
 /// A busy driver can stall for several seconds and then recover.
@@ -52,8 +57,10 @@ pub(crate) fn plan(state: &mut State, now: Time, plan: &mut Plan) {
     let period = if state.has_containers { SAMPLE_PERIOD } else { SLOW_PERIOD };
     for (index, slot) in (0..).zip(&mut gpus.slots) {
         let gpu = slot.gpu.as_ref().and_then(|uuid| gpus.known.get_mut(uuid));
-        let action = next_reading(index, slot, gpu, gpus.usage_wanted_at, period, now, plan);
-        plan.actions.extend(action.map(Action::ReadGpu));
+        if let Some(mut reading) = next_reading(index, slot, gpu, gpus.usage_wanted_at, period, now, plan) {
+            add_threads(&mut reading, &state.grants, slot.gpu.as_ref());
+            plan.actions.push(Action::ReadGpu(reading));
+        }
         if slot.fault.is_none() && slot.job.has_run_for(HUNG_AFTER, now, plan) {
             slot.fault = Some(NO_ANSWER.into());
             has_changed = true;
@@ -81,7 +88,13 @@ fn next_reading(
         works && usage_wanted_at.is_some_and(|wanted| !covers(slot.utilization_asked_at, wanted));
     let has_new_claim = gpu.as_ref().is_some_and(|gpu| gpu.has_new_claim);
     let is_urgent = works && (utilization || has_new_claim || slot.gpu.is_none());
-    let period = if works { period } else { SAMPLE_PERIOD };
+    let has_containers = period == SAMPLE_PERIOD && works;
+    let is_scheduled = works && gpu.as_ref().is_some_and(|gpu| gpu.needs_utilization);
+    let period = match gpu.as_ref() {
+        _ if !works => SAMPLE_PERIOD,
+        Some(gpu) if gpu.has_spilled => FAST_PERIOD,
+        _ => period,
+    };
     let has_started = if is_urgent { slot.job.start(now) } else { slot.job.start_every(period, now, plan) };
     if !has_started {
         return None;
@@ -91,8 +104,8 @@ fn next_reading(
         slot.described_at = now;
     }
     // A reading covers the last few seconds, so at this pace no container's work goes unseen.
-    let has_containers = period == SAMPLE_PERIOD && works;
     let utilization = utilization
+        || is_scheduled
         || (has_containers
             && slot.utilization_asked_at.is_none_or(|asked| now >= asked + UTILIZATION_PERIOD));
     if utilization {
@@ -102,7 +115,26 @@ fn next_reading(
         gpu.has_new_claim = false;
         gpu.claimants.iter().cloned().collect()
     });
-    Some(ReadGpu { index, describe, utilization, ledgers })
+    let window = if is_scheduled { SHORT_UTILIZATION_WINDOW } else { UTILIZATION_WINDOW };
+    Some(ReadGpu {
+        index,
+        describe,
+        utilization: utilization.then_some(window),
+        ledgers,
+        reports: vec![],
+        host_memory: vec![],
+    })
+}
+
+fn add_threads(reading: &mut ReadGpu, grants: &BTreeMap<GrantId, Grant>, gpu: Option<&GpuUuid>) {
+    for (id, grant) in grants.iter().filter(|(_, grant)| grant.terms.thread.is_some()) {
+        let Some((gpu, container)) = gpu.zip(grant.held()) else { continue };
+        if grant.terms.gpus.contains(gpu) || container.seen_on.contains(gpu) {
+            reading.reports.push(id.clone());
+            let spills = grant.terms.has_thread_that_spills() && container.pid != 0;
+            reading.host_memory.extend(spills.then(|| (id.clone(), container.id.clone(), container.pid)));
+        }
+    }
 }
 
 fn covers(utilization_asked_at: Option<Time>, wanted_at: Time) -> bool {

@@ -1,6 +1,6 @@
 //! Brings each grant in line with its pod as the API server has it.
 
-use aliquot_crds::{Mebibytes, Share};
+use aliquot_crds::{Mebibytes, Options, Share};
 
 use super::fit::{self, Counting};
 use crate::{
@@ -15,6 +15,7 @@ struct Settings {
     request: Mebibytes,
     limit: Mebibytes,
     share: Option<Share>,
+    options: Options,
     priority: i32,
     from_device_plugin: Option<bool>,
     shortfall: Option<String>,
@@ -34,7 +35,7 @@ pub(crate) fn review(state: &mut State) {
         let terms = &mut grant.terms;
         terms.set_limit(new.limit);
         (terms.request, terms.share, terms.priority) = (new.request, new.share, new.priority);
-        terms.from_device_plugin = new.from_device_plugin;
+        (terms.options, terms.from_device_plugin) = (new.options, new.from_device_plugin);
         (grant.shortfall, grant.sizes_are_a_guess) = (new.shortfall, false);
     }
 }
@@ -45,6 +46,7 @@ fn current(grant: &Grant) -> Settings {
         request: terms.request,
         limit: terms.limit,
         share: terms.share,
+        options: terms.options,
         priority: terms.priority,
         from_device_plugin: terms.from_device_plugin,
         shortfall: grant.shortfall.clone(),
@@ -63,6 +65,7 @@ fn wanted(state: &State, grant: &Grant) -> Option<Settings> {
             .then(|| "the annotations are gone or invalid, so the last valid ones stay in force".into());
         return Some(new);
     };
+    new.options = asked.options;
     match (asked.share > terms.share).then(|| fit::check_share(state, terms, asked.share)) {
         None | Some(Ok(())) => new.share = asked.share,
         Some(Err(misfit)) => new.shortfall = Some(misfit),

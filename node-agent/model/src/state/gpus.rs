@@ -51,12 +51,25 @@ pub(crate) struct Gpu {
     pub(crate) claimants: BTreeSet<GrantId>,
     /// Whether one has been posted since the last sample was started.
     pub(crate) has_new_claim: bool,
+    /// Whether a plan for its containers follows their work, so that each sample needs the utilization.
+    pub(crate) needs_utilization: bool,
+    /// Whether any memory is spilled from it, so that a container that wakes should be seen soon.
+    pub(crate) has_spilled: bool,
+    /// Present once a round trip of memory has been wanted on it.
+    pub(crate) round_trip: Option<RoundTrip>,
     pub(crate) dying: BTreeMap<Pid, Dying>,
     pub(crate) unbooked: Vec<UnbookedContainer>,
     /// What the MPS server took of this GPU when it last served.
     pub(crate) mps_server_memory: Option<Mebibytes>,
     /// How many samples in a row had much memory that belongs to no process, and how much that was at first.
     pub(crate) unaccounted: Option<(u32, Mebibytes)>,
+}
+
+#[derive(Default)]
+pub(crate) struct RoundTrip {
+    pub(crate) not_before: Time,
+    /// Why the last one could not be tried.
+    pub(crate) obstacle: Option<String>,
 }
 
 pub(crate) struct TimedSample {
@@ -82,6 +95,9 @@ impl Gpu {
             utilization_at: Time::ZERO,
             claimants: BTreeSet::new(),
             has_new_claim: false,
+            needs_utilization: false,
+            has_spilled: false,
+            round_trip: None,
             dying: BTreeMap::new(),
             unbooked: vec![],
             mps_server_memory: None,
@@ -91,6 +107,12 @@ impl Gpu {
 
     pub(crate) fn sample(&self) -> Option<&Sample> {
         self.latest.as_ref().map(|timed| &timed.sample)
+    }
+
+    /// A container's part of the GPU's time in percent, if the driver tells.
+    pub(crate) fn utilization_by(&self, container_id: &str) -> Option<u32> {
+        let (processes, busy) = (self.sample()?.processes_of(container_id), self.utilization.as_ref()?);
+        Some(processes.iter().filter_map(|process| busy.get(&process.pid)).sum::<u32>().min(100))
     }
 }
 

@@ -1,14 +1,15 @@
 //! A grant, and the container that runs under it.
 
 use aliquot_crds::{ComputeMode, GpuUuid, Mebibytes};
-use aliquot_ledger::Context;
+use aliquot_ledger::{Context, GpuTag, ThreadReport};
 
+use super::tenancy::{HostRoom, Tenancy};
 use crate::{
     action::DriverLimit,
     job::Job,
     observation::Damage,
     prelude::*,
-    values::{ContainerId, Pid, Terms, Time},
+    values::{ContainerId, Pid, Sample, Terms, Time},
 };
 
 /// A grant lasts as long as its pod, through restarts of the container, the sandbox, the agent and the node.
@@ -43,6 +44,7 @@ pub(crate) struct Written {
 
 /// A fractional container that exists and has not stopped.
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub(crate) struct Container {
     pub(crate) id: ContainerId,
     /// Its first process, or 0 while that is unknown.
@@ -63,6 +65,15 @@ pub(crate) struct Container {
     pub(crate) driver_limit: Option<DriverLimit>,
     pub(crate) driver_limit_job: Job,
     pub(crate) driver_limit_error: Option<String>,
+
+    // Spilling and pausing.
+    /// An older guard has no thread, and waits for memory for 5 s whatever the agent says.
+    pub(crate) guard_follows_directions: bool,
+    /// Whether the last directions that it was sent said anything.
+    pub(crate) is_directed: bool,
+    pub(crate) reports: Vec<ThreadReport>,
+    pub(crate) tenancies: BTreeMap<GpuUuid, Tenancy>,
+    pub(crate) host: HostRoom,
 
     // Compute under time-slicing.
     pub(crate) guard_sizes_slices: bool,
@@ -106,6 +117,10 @@ pub(crate) struct Reclaim {
     pub(crate) room_since: Option<Time>,
     /// Whether waiting cannot help.
     pub(crate) is_hopeless: bool,
+    /// When the guard was first seen to wait.
+    pub(crate) waiting_since: Time,
+    /// Whether memory has been told to move for it, which can take longer than a guard usually waits.
+    pub(crate) awaits_spill: bool,
 }
 
 /// Whether an sm-sharing container's processes have been taken off MPS ahead of their kill.
@@ -170,5 +185,26 @@ impl Grant {
 impl Container {
     pub(crate) fn new(id: ContainerId) -> Self {
         Self { id, ..Self::default() }
+    }
+
+    pub(crate) fn on(&self, gpu: &GpuUuid) -> &Tenancy {
+        static NONE: Tenancy = Tenancy::NONE;
+        self.tenancies.get(gpu).unwrap_or(&NONE)
+    }
+
+    pub(crate) fn on_mut(&mut self, gpu: &GpuUuid) -> &mut Tenancy {
+        self.tenancies.entry(gpu.clone()).or_default()
+    }
+
+    /// The reports of the processes that the sample shows. A dead process leaves its report behind.
+    pub(crate) fn reports_in<'a>(&'a self, sample: &'a Sample) -> impl Iterator<Item = &'a ThreadReport> {
+        let (tag, processes) = (GpuTag::of(sample.gpu.number()), sample.processes_of(&self.id));
+        let is_live =
+            move |report: &&ThreadReport| processes.iter().any(|process| process.own_pid == report.pid);
+        self.reports.iter().filter(move |report| report.tag == tag).filter(is_live)
+    }
+
+    pub(crate) fn spilled(&self, sample: &Sample) -> Mebibytes {
+        self.reports_in(sample).map(|report| Mebibytes::from_bytes_rounding_up(report.spilled)).sum()
     }
 }

@@ -6,6 +6,7 @@ mod gpus;
 mod grant;
 mod known;
 mod mps;
+mod tenancy;
 
 use aliquot_crds::{Fraction, Reason, condition::Verdict, config::UnbookedContainers, gpu_node::GpuNodeSpec};
 
@@ -16,6 +17,7 @@ pub(crate) use self::{
     grant::{Container, Detach, Grant, Phase, Reclaim, Written},
     known::Known,
     mps::{Client, ClientState, Mps},
+    tenancy::{Schedule, SlicePlan},
 };
 use crate::{
     action::{Action, GrantWrite},
@@ -54,6 +56,7 @@ pub struct State {
     pub(crate) grants: BTreeMap<GrantId, Grant>,
     /// Whether any fractional container ran at the last review. Without one the agent wakes seldom.
     pub(crate) has_containers: bool,
+    pub(crate) has_spillers: bool,
     /// The names of the containers that have no fraction.
     pub(crate) plain_containers: BTreeMap<ContainerId, GrantId>,
     pub(crate) claims: Claims,
@@ -95,6 +98,8 @@ pub(crate) struct Jobs {
     pub(crate) repair: Job,
     pub(crate) occupancy: Job,
     pub(crate) contexts: Job,
+    /// Whether a plan for time slices has changed since the contexts were last read.
+    pub(crate) contexts_are_due: bool,
 }
 
 impl Attempts {
@@ -158,6 +163,10 @@ impl State {
     pub(crate) fn settings(&self) -> Result<GpuNodeSpec, Verdict> {
         let waiting = || Reason::AgentNotReady.because("the agent is waiting for its GpuNode");
         self.record.settings.ok_or_else(waiting)
+    }
+
+    pub(crate) fn has_guarantees(&self) -> bool {
+        self.record.settings.is_some_and(|settings| settings.compute.guarantees)
     }
 
     /// The containers that were started with their limits, and are ours to hold to them.

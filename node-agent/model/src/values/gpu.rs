@@ -59,7 +59,7 @@ pub enum ProcessKind {
 
 impl Driver {
     /// The first number of the version, such as 580.
-    pub(crate) fn branch(&self) -> Option<u32> {
+    pub fn branch(&self) -> Option<u32> {
         self.version.split('.').next()?.parse().ok()
     }
 

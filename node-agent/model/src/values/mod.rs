@@ -3,6 +3,7 @@
 mod claim;
 mod gpu;
 mod health;
+mod host_memory;
 mod ledger;
 mod mps;
 mod pod;
@@ -13,12 +14,13 @@ mod terms;
 pub use claim::{Booking, Claim, RequestId};
 pub use gpu::{Description, Driver, GpuProcess, ProcessKind, Sample};
 pub use health::{Cause, HealthFields, SickGpu};
+pub use host_memory::HostMemory;
 pub use ledger::Hints;
 pub use mps::{MpsState, MpsStatus};
 pub use pod::Pod;
 pub use record::{Activity, Enforcement, NodeRecord, Proof, Proofs};
 pub use sm_layout::{SmAssignment, SmLayout, Split, Splits};
-pub use terms::{Allotment, GrantId, Terms};
+pub use terms::{Allotment, GrantId, GuardThread, Terms};
 
 use crate::prelude::*;
 

@@ -44,6 +44,8 @@ pub struct Proofs {
     pub driver_version: String,
     pub guard: Option<Proof>,
     pub driver: Option<Proof>,
+    /// Whether memory came back whole from the host, on each GPU on which that has been tried.
+    pub round_trips: BTreeMap<GpuUuid, Proof>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -78,6 +78,12 @@ impl Split {
         ((exact / 10_000).max(1), ((exact + 4_999) / 10_000).max(1))
     }
 
+    /// The most groups that a compute limit allows, and at least one. `None` if it allows the whole GPU.
+    pub(crate) fn groups_within(self, limit: Share) -> Option<u32> {
+        let (all, limit) = (u32::from(self.sms_of(u64::MAX)), u32::from(limit.ten_thousandths()));
+        (limit < 10_000).then(|| (all * limit / 10_000 / self.group_sms.max(1)).max(1))
+    }
+
     pub(crate) fn pieces(self) -> u64 {
         first(self.groups + u32::from(self.left_over_sms > 0))
     }

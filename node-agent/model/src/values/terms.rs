@@ -1,6 +1,7 @@
 //! What one container was given. This is also the format of `grant.json`, so stored names never change.
 
-use aliquot_crds::{ComputeMode, Fraction, GpuUuid, Mebibytes, Share};
+use aliquot_crds::{ComputeMode, Fraction, GpuUuid, Mebibytes, Options, Share};
+use aliquot_ledger::Thread;
 use serde::{Deserialize, Serialize};
 
 use super::{Booking, sm_layout::SmAssignment};
@@ -53,6 +54,35 @@ pub struct Terms {
     pub share: Option<Share>,
     #[serde(default)]
     pub compute: Allotment,
+    /// As the pod's annotations have them.
+    #[serde(flatten)]
+    pub options: Options,
+    /// What its container was created with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub thread: Option<GuardThread>,
+}
+
+/// The guard's thread in each GPU process of a container. It can always pause the process.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct GuardThread {
+    /// The driver's branch, if the thread can also spill.
+    pub spills_on: Option<u32>,
+}
+
+impl From<GuardThread> for Thread {
+    fn from(thread: GuardThread) -> Self {
+        thread.spills_on.map_or(Self::Pauses, |driver_branch| Self::PausesAndSpills { driver_branch })
+    }
+}
+
+impl From<Thread> for GuardThread {
+    fn from(thread: Thread) -> Self {
+        match thread {
+            Thread::Pauses => Self { spills_on: None },
+            Thread::PausesAndSpills { driver_branch } => Self { spills_on: Some(driver_branch) },
+        }
+    }
 }
 
 /// The compute that a container has been given.
@@ -87,6 +117,8 @@ impl Terms {
             cgroup: None,
             share: fraction.share,
             compute: Allotment::default(),
+            options: fraction.options,
+            thread: None,
         }
     }
 
@@ -118,8 +150,17 @@ impl Terms {
 
     /// Drops what held only for the container that has ended.
     pub(crate) fn forget_container(&mut self) {
-        (self.container_id, self.cgroup, self.previous_limit) = (None, None, None);
+        (self.container_id, self.cgroup, self.previous_limit, self.thread) = (None, None, None, None);
         self.compute.sms.clear();
+    }
+
+    pub(crate) fn has_thread_that_spills(&self) -> bool {
+        self.thread.is_some_and(|thread| thread.spills_on.is_some())
+    }
+
+    /// The part of the GPU's time that the guard's thread holds the container to.
+    pub fn time_limit(&self) -> Option<Share> {
+        self.options.compute_limit.filter(|_| self.mode == ComputeMode::TimeSlicing && self.thread.is_some())
     }
 
     pub(crate) fn watched_limit(&self) -> Mebibytes {

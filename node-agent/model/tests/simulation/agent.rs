@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeSet, mem};
 
+use aliquot_ledger::{Direction, Order};
 use aliquot_model::{
     Action, Admission, Config, Granted, Hints, MpsListing, MpsState, NewContainer, Observation, Pid, Report,
     State,
@@ -46,6 +47,7 @@ impl Agent {
             pod.folder.iter_mut().for_each(|folder| folder.last_read = Hints::default());
             if let Some(container) = &mut pod.container {
                 container.watch.offences = 0;
+                container.has_outlived_an_agent = true;
                 // Only `grant.json` says which earlier SM groups are still reserved.
                 if pod.folder.as_ref().is_some_and(|folder| folder.is_grant_json_behind) {
                     for process in &mut container.processes {
@@ -181,6 +183,11 @@ impl Agent {
             if !is_routine(&action) {
                 self.acted_at = node.now;
             }
+            if let Action::Direct(all) = &action {
+                for (id, directions) in all {
+                    judge::spills::check_directions(node, id, directions);
+                }
+            }
             let delay = if let Action::UpdateStore { writes, .. } = &action {
                 for write in writes {
                     judge::grants::check_decision(node, &write.terms);
@@ -211,6 +218,11 @@ fn is_routine(action: &Action) -> bool {
         // A reading that has ledgers follows up a reclaim request.
         Action::ReadGpu(reading) => reading.ledgers.is_empty(),
         Action::PollMps { wanted } => wanted.is_none(),
+        // Leases are renewed for ever. Memory that keeps moving shows in the orders.
+        Action::Direct(all) => !all
+            .iter()
+            .flat_map(|(_, own)| &own.list)
+            .any(|(_, direction)| matches!(direction, Direction::Move(Order::Shrink(_)))),
         Action::ReadDriver { .. }
         | Action::ReadLedgers
         | Action::Repair { .. }

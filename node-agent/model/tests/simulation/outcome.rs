@@ -17,6 +17,10 @@ pub(crate) enum Invariant {
     EvictionFreesEnough,
     /// Unless the memory is held by the driver, or by something that Aliquot may not evict.
     BookedRequestIsMet,
+    /// A container that moves memory when told to, and has room for it, loses no process to an eviction.
+    SpillerIsNotEvicted,
+    RequestStaysOnTheCard,
+    HostMemoryKeepsItsMargin,
     SmGroupHasOneOwner,
     RequestsFitTheCard,
     ModesNeverMix,
@@ -61,6 +65,11 @@ situations! {
     EvictionForMps,
     EvictionForManyClaimants,
     EvictionBesidePlainContainer,
+    EvictionOfOneThatCouldNotSpill,
+    Spill,
+    Restore,
+    AllocationOnHost,
+    HostMemoryFull,
     RequestMetAfterWaiting,
     RequestMetAmongManyClaimants,
     RequestMetBeforeSynchronize,

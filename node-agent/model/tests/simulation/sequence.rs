@@ -97,6 +97,8 @@ impl Sequence {
         judge::limits::check(node);
         node.free_ended_processes();
         node.supervise_mps();
+        node.move_memory();
+        judge::spills::follow(node);
         for ended in node.retry_allocations() {
             judge::requests::check_end(node, &ended);
         }

@@ -8,7 +8,7 @@ use std::{
 };
 
 use aliquot_crds::{
-    GpuUuid, Mebibytes,
+    ComputeClass, GpuUuid, Mebibytes, Share,
     usage::{ContainerUsage, GpuUsage, NodeUsage},
 };
 use aliquot_model::{Counters, MpsState, Usage};
@@ -48,7 +48,9 @@ pub(in crate::agent) async fn serve(agent: Arc<Agent>) -> Infallible {
 fn render(options: &MetricsOptions, usage: &Usage, creation_seconds: &Histogram) -> String {
     let mut page = Page(Registry::default());
     page.pods(options, &usage.node);
-    page.containers(&usage.node, &usage.counters);
+    page.memory(&usage.node);
+    page.compute(&usage.node);
+    page.incidents(&usage.counters);
     page.gpus(&usage.node);
     page.node(usage, creation_seconds);
     let mut text = String::new();
@@ -92,18 +94,8 @@ impl Page {
         );
     }
 
-    fn containers(&mut self, usage: &NodeUsage, counters: &[Counters]) {
-        let each = |value: fn(&ContainerUsage) -> Option<f64>| {
-            usage.containers.iter().filter_map(move |c| {
-                let names = [
-                    ("namespace", &c.namespace),
-                    ("pod", &c.pod),
-                    ("container", &c.container),
-                    ("workload", &c.workload),
-                ];
-                Some((on_gpu(&names, &c.gpu, c.gpu_index), value(c)?))
-            })
-        };
+    fn memory(&mut self, usage: &NodeUsage) {
+        let each = |value| each_container(usage, value);
         self.gauge(
             "aliquot_container_memory_request_bytes",
             "The guaranteed memory",
@@ -120,8 +112,37 @@ impl Page {
             "The most memory seen in use",
             each(|c| Some(bytes(c.peak))),
         );
-        let ratio = |c: &ContainerUsage| Some(f64::from(c.share?.ten_thousandths()) / 10_000.0);
-        self.gauge("aliquot_container_compute_share_ratio", "The compute share in force", each(ratio));
+        self.gauge(
+            "aliquot_container_memory_spilled_bytes",
+            "The memory that has moved to the host",
+            each(|c| Some(bytes(c.spilled))),
+        );
+    }
+
+    fn compute(&mut self, usage: &NodeUsage) {
+        let each = |value| each_container(usage, value);
+        self.gauge(
+            "aliquot_container_compute_share_ratio",
+            "The compute share in force",
+            each(|c| c.share.map(ratio)),
+        );
+        self.gauge(
+            "aliquot_container_compute_limit_ratio",
+            "The compute limit in force",
+            each(|c| c.options.compute_limit.map(ratio)),
+        );
+        self.gauge(
+            "aliquot_container_compute_latency_class",
+            "1 while the container is in the latency class",
+            each(|c| Some(f64::from(c.options.class() == ComputeClass::Latency))),
+        );
+        let paused = Family::<Labels, Counter<f64, AtomicU64>>::default();
+        for (labels, seconds) in each(|c| Some(Duration::from_millis(c.paused_milliseconds).as_secs_f64())) {
+            paused.get_or_create(&labels).inc_by(seconds);
+        }
+        let help =
+            "The time for which the container was held back, by its limit or for its neighbours' turns";
+        self.0.register("aliquot_container_compute_paused_seconds", help, paused);
         self.gauge(
             "aliquot_container_utilization_ratio",
             "The container's part of the GPU's time",
@@ -132,7 +153,9 @@ impl Page {
             "How long the container has not computed",
             each(|c| Some(Duration::from_secs(c.idle_seconds?).as_secs_f64())),
         );
+    }
 
+    fn incidents(&mut self, counters: &[Counters]) {
         // A pod that is ending may have the name of its successor, so equal labels add up.
         let count = |value: fn(&Counters) -> u64| {
             counters.iter().map(move |counters| {
@@ -237,6 +260,25 @@ impl Page {
         series.into_iter().for_each(|(labels, value)| _ = family.get_or_create(&labels).inc_by(value));
         self.0.register(name, help, family);
     }
+}
+
+fn each_container(
+    usage: &NodeUsage,
+    value: fn(&ContainerUsage) -> Option<f64>,
+) -> impl Iterator<Item = (Labels, f64)> {
+    usage.containers.iter().filter_map(move |c| {
+        let names = [
+            ("namespace", &c.namespace),
+            ("pod", &c.pod),
+            ("container", &c.container),
+            ("workload", &c.workload),
+        ];
+        Some((on_gpu(&names, &c.gpu, c.gpu_index), value(c)?))
+    })
+}
+
+fn ratio(share: Share) -> f64 {
+    f64::from(share.ten_thousandths()) / 10_000.0
 }
 
 fn labels(names: &[(&'static str, &String)]) -> Labels {

@@ -101,6 +101,7 @@ fn a_rebuilt_grant_has_its_claims_gpu() {
         pid: 7,
         files: Some(FoundFiles::default()),
         cgroup: None,
+        memory_limit: None,
         other_limiter: None,
     }]));
     let terms = &node.state.grants[&id("pod")].terms;

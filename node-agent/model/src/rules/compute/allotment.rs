@@ -20,7 +20,7 @@ pub(super) fn allot(state: &State, terms: &Terms, container: &Container, may_rel
             own.occupied |= own.assignment.reserved;
         }
         let others: Vec<_> = neighbours(state, terms, gpu).collect();
-        (gpu.clone(), sm_groups::assign(split, reserving, own, &others))
+        (gpu.clone(), sm_groups::assign(split, [reserving, terms.options.compute_limit], own, &others))
     };
     Allotment { share, sms: splits_of(state, terms).map(assign).collect() }
 }

@@ -1,7 +1,9 @@
 //! Compute shares: keeps each container's time share and SM groups in line with what it asks for.
 
 mod allotment;
+mod floors;
 mod report;
+pub(crate) mod schedule;
 pub(crate) mod sm_count;
 mod sm_groups;
 pub(crate) mod time_slices;
@@ -23,13 +25,14 @@ const OCCUPANCY_PERIOD: Duration = Duration::from_secs(1);
 /// Gives a container that is being created its first allotment.
 pub(crate) fn admit(state: &State, terms: &mut Terms, container: &Container) -> Result<(), String> {
     terms.compute = allot(state, terms, container, false);
-    let needs_layout = terms.mode == ComputeMode::SmSharing && terms.compute.share.is_some();
+    let needs_layout =
+        terms.mode == ComputeMode::SmSharing && terms.compute.share.or(terms.options.compute_limit).is_some();
     if needs_layout && state.record.sm_layout.is_none() && state.sm_count.obstacle.is_none() {
         return Err("the agent is still counting this node's SMs; the kubelet will try again".into());
     }
     let is_strict = state.settings().is_ok_and(|settings| settings.compute.strict);
     match describe(state, terms, container).problem {
-        Some(problem) if is_strict && problem.reason == ComputeReason::ShareReduced => {
+        Some(problem) if is_strict && problem.reason != ComputeReason::NotExclusive => {
             Err(format!("compute.strict is set, and {}", problem.message))
         }
         _ => Ok(()),

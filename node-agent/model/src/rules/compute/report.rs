@@ -6,7 +6,10 @@ use aliquot_crds::{
 };
 use aliquot_ledger::SMALLEST_TIME_SHARE;
 
-use super::allotment::{neighbours, occupant, splits_of};
+use super::{
+    allotment::{neighbours, occupant, splits_of},
+    floors,
+};
 use crate::{
     prelude::*,
     state::{Container, State},
@@ -22,9 +25,13 @@ pub(crate) struct InForce {
 
 pub(crate) fn describe(state: &State, terms: &Terms, container: &Container) -> InForce {
     let mut in_force = match terms.mode {
-        ComputeMode::TimeSlicing => in_time(terms, container),
+        ComputeMode::TimeSlicing => in_time(state, terms, container),
         ComputeMode::SmSharing => in_sms(state, terms, container),
     };
+    if let Some(why) = why_limit_is_not_held(state, terms, container) {
+        let message = format!("container {} is not held to its compute limit: {why}", terms.id.container);
+        in_force.problem = Some(ComputeProblem { reason: ComputeReason::ComputeLimitNotHeld, message });
+    }
     if container.runs_outside_mps {
         let message = format!(
             "a process of container {} uses the GPU outside MPS, so it takes turns with all its neighbours; \
@@ -36,8 +43,44 @@ pub(crate) fn describe(state: &State, terms: &Terms, container: &Container) -> I
     in_force
 }
 
-fn in_time(terms: &Terms, container: &Container) -> InForce {
+fn why_limit_is_not_held(state: &State, terms: &Terms, container: &Container) -> Option<&'static str> {
+    terms.options.compute_limit?;
+    if terms.mode == ComputeMode::SmSharing {
+        let can_confine = splits_of(state, terms).count() >= terms.gpus.len().max(1);
+        return (!can_confine)
+            .then_some("this driver cannot confine it to some of the GPU's SMs; use time-slicing");
+    }
+    let is_above =
+        container.tenancies.values().any(|tenancy| matches!(tenancy.above_compute_limit, Some((_, true))));
+    is_above.then_some(
+        "NVML shows it well above that; look for a process that is stopped, or that does not load the guard",
+    )
+}
+
+/// The container's floor on the GPU where it is lowest, whether or not its neighbours are busy.
+fn floor(state: &State, terms: &Terms) -> Option<u64> {
+    let on = |gpu| {
+        let others = state
+            .held()
+            .map(|(other, _)| &other.terms)
+            .filter(|other| other.id != terms.id && other.gpus.contains(gpu));
+        floors::fit(&[terms].into_iter().chain(others).map(floors::floor_of).collect::<Vec<_>>())[0]
+    };
+    terms.gpus.iter().map(on).min().or(floors::floor_of(terms))
+}
+
+fn in_time(state: &State, terms: &Terms, container: &Container) -> InForce {
     let Some(share) = terms.compute.share else { return InForce::default() };
+    if container.guard_sizes_slices
+        && state.has_guarantees()
+        && let Some(floor) = floor(state, terms)
+    {
+        let given = Share::of(floor, floors::WHOLE);
+        let why =
+            format!("the floors on its GPU do not all fit, so it has {given}; lower a share, or move a pod");
+        let problem = (Some(floor) < floors::floor_of(terms)).then(|| reduced(terms, share, &why));
+        return InForce { share: Some(given), sms: None, problem };
+    }
     if container.guard_sizes_slices {
         let smallest = Share::of(SMALLEST_TIME_SHARE.into(), 10_000);
         return InForce { share: Some(share.max(smallest)), ..InForce::default() };

@@ -14,24 +14,44 @@ pub(super) struct Occupant {
 
 /// The SMs that a container should have now. Groups that it gives up stay reserved for one more call, since a
 /// process may be starting on them.
-pub(super) fn assign(split: Split, share: Option<Share>, own: Occupant, others: &[Occupant]) -> SmAssignment {
+pub(super) fn assign(
+    split: Split,
+    [share, limit]: [Option<Share>; 2],
+    own: Occupant,
+    others: &[Occupant],
+) -> SmAssignment {
     let union = |part: fn(&Occupant) -> u64| others.iter().fold(0, |pieces, other| pieces | part(other));
     let (taken, busy) = (union(|other| other.assignment.reserved), union(|other| other.occupied));
-    let wanted = share.map_or(0, |share| split.groups_for(share).1);
+    let most = limit.and_then(|limit| split.groups_within(limit));
+    let wanted = share.map_or(0, |share| split.groups_for(share).1).min(most.unwrap_or(u32::MAX));
 
-    let mut groups = 0_u64;
-    for preferred in [own.assignment.own_groups(), own.assignment.reserved, !busy, u64::MAX] {
-        let candidates = preferred & split.reservable() & !taken & !groups;
-        let bits = (0..split.groups).map(|group| 1 << group).filter(|bit| candidates & bit != 0);
-        groups |= bits.take((wanted - groups.count_ones()) as usize).sum::<u64>();
-    }
+    let preferences = [own.assignment.own_groups(), own.assignment.reserved, !busy];
+    let groups = pick(split.reservable() & !taken, wanted, preferences);
     let reserved = groups | own.assignment.reserved & (own.occupied | own.assignment.runs_on);
-    let runs_on = match (groups, taken | reserved) {
-        (0, 0) => 0,
-        (0, unavailable) => split.pieces() & !unavailable,
-        _ => groups,
+    let unreserved = split.pieces() & !(taken | reserved);
+    let runs_on = match most {
+        _ if groups != 0 => groups,
+        // The last piece may be larger than a group, so it is taken only if there is no other.
+        Some(most) if unreserved & split.reservable() != 0 => {
+            let is_limited = |other: &&Occupant| other.assignment.runs_on != unreserved;
+            let crowded =
+                others.iter().filter(is_limited).fold(0, |pieces, other| pieces | other.assignment.runs_on);
+            let earlier = own.assignment.runs_on;
+            pick(unreserved & split.reservable(), most, [earlier & !crowded, !crowded, earlier])
+        }
+        _ if unreserved == split.pieces() => 0,
+        _ => unreserved,
     };
     SmAssignment { runs_on, sms: split.sms_of(runs_on), reserved }
+}
+
+/// Takes `count` of the groups in `available`, or all of them. Those in an earlier preference come first.
+fn pick(available: u64, count: u32, preferences: [u64; 3]) -> u64 {
+    preferences.into_iter().chain([u64::MAX]).fold(0, |groups: u64, preferred| {
+        let bits =
+            (0..u64::BITS).map(|group| 1 << group).filter(|bit| available & preferred & !groups & bit != 0);
+        groups | bits.take((count - groups.count_ones()) as usize).sum::<u64>()
+    })
 }
 
 #[cfg(test)]
@@ -48,7 +68,7 @@ mod tests {
         let mut occupants = vec![Occupant::default(); shares.len()];
         for (index, share) in shares.iter().enumerate().cycle().take(shares.len() * 3) {
             let own = occupants.remove(index);
-            let assignment = assign(split, share.parse().ok(), own, &occupants);
+            let assignment = assign(split, [share.parse().ok(), None], own, &occupants);
             occupants.insert(index, Occupant { assignment, occupied: 0 });
         }
         occupants.iter().map(|occupant| occupant.assignment).collect()
@@ -88,7 +108,7 @@ mod tests {
             for (who, percent, processes) in steps {
                 let (own, in_use) = all.remove(who);
                 let (share, others): (_, Vec<_>) = (percent.map(|part| Share::of(part, 100)), all.iter().map(|other| other.0).collect());
-                let assignment = assign(split, share, own, &others);
+                let assignment = assign(split, [share, None], own, &others);
                 let taken = all.iter().fold(0, |taken, (other, in_use)| taken | other.assignment.reserved | in_use);
                 prop_assert_eq!((assignment.reserved | assignment.runs_on) & taken, 0);
                 prop_assert!(assignment.runs_on != 0 || taken == 0, "with no pieces it would run on all");
@@ -113,9 +133,23 @@ mod tests {
     }
 
     #[test]
+    fn a_compute_limit_confines_to_whole_groups_and_reserves_none() {
+        let limited = |share: &str, limit: &str, others: &[Occupant]| {
+            assign(H100, [share.parse().ok(), limit.parse().ok()], Occupant::default(), others)
+        };
+        let first = limited("none", "30%", &[]);
+        assert_eq!((first.sms, first.reserved), (32, 0));
+        let second = limited("none", "1%", &[Occupant { assignment: first, occupied: 0 }]);
+        assert_eq!((second.sms, second.runs_on & first.runs_on), (8, 0));
+        assert_eq!([limited("11%", "none", &[]).sms, limited("11%", "11%", &[]).sms], [16, 8]);
+        assert_eq!(limited("none", "100%", &[]), SmAssignment::default());
+    }
+
+    #[test]
     fn groups_return_only_when_no_process_is_on_them() {
         let (large, small) = (assign_all(H100, &["40%"])[0], "20%".parse().ok());
-        let again = |assignment, occupied| assign(H100, small, Occupant { assignment, occupied }, &[]);
+        let again =
+            |assignment, occupied| assign(H100, [small, None], Occupant { assignment, occupied }, &[]);
         let shrunk = again(large, 0);
         assert_eq!(
             (shrunk.runs_on, shrunk.reserved),
@@ -129,6 +163,9 @@ mod tests {
     #[test]
     fn groups_that_no_neighbour_is_still_on_are_preferred() {
         let neighbour = Occupant { assignment: SmAssignment::default(), occupied: 0b1111 };
-        assert_eq!(assign(H100, "13%".parse().ok(), Occupant::default(), &[neighbour]).runs_on, 0b11_0000);
+        assert_eq!(
+            assign(H100, ["13%".parse().ok(), None], Occupant::default(), &[neighbour]).runs_on,
+            0b11_0000
+        );
     }
 }

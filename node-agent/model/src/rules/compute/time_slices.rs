@@ -3,12 +3,14 @@
 //! A computing process makes no call for its guard to see, so the agent tells the driver on its behalf.
 
 use aliquot_crds::{ComputeMode, Share};
-use aliquot_ledger::{Context, DEFAULT_GRAPHICS_SLICE, DEFAULT_SLICE, time_slice};
+use aliquot_ledger::{
+    Context, DEFAULT_GRAPHICS_SLICE, DEFAULT_SLICE, GpuTag, SHORTEST_SLICE, SWITCH, time_slice,
+};
 
 use crate::{
     action::{Action, Plan, Slice},
     prelude::*,
-    state::{Container, Gpus, State},
+    state::{Container, Gpus, SlicePlan, State},
     values::{GrantId, Pid, Time},
 };
 
@@ -17,12 +19,19 @@ const PERIOD: Duration = Duration::from_secs(1);
 const MOST_CALLS_IN_A_PERIOD: usize = 64;
 
 pub(crate) fn plan(state: &mut State, now: Time, plan: &mut Plan) {
-    if !state.has_containers || !state.jobs.contexts.start_every(PERIOD, now, plan) {
+    let jobs = &mut state.jobs;
+    if !state.has_containers
+        || !(jobs.contexts_are_due && jobs.contexts.start(now)
+            || jobs.contexts.start_every(PERIOD, now, plan))
+    {
         return;
     }
+    jobs.contexts_are_due = false;
     let sized = state.held().filter(|(grant, container)| {
         // A container that has lost its share gets the default slice back.
-        let has_had_share = grant.terms.compute.share.is_some() || container.slices.is_some();
+        let has_had_share = grant.terms.compute.share.is_some()
+            || container.slices.is_some()
+            || container.tenancies.values().any(|tenancy| tenancy.schedule.slice.is_some());
         grant.terms.mode == ComputeMode::TimeSlicing
             && has_had_share
             && !pids(&state.gpus, container).is_empty()
@@ -46,7 +55,10 @@ pub(crate) fn on_contexts(state: &mut State, found: Vec<(GrantId, Vec<Context>)>
         let earlier = container.slices.take().unwrap_or_default();
         let was_sent = |slice: &Slice| earlier.get(&(slice.pid, slice.context)) == Some(&slice.microseconds);
         let (sent, mut due): (Vec<_>, Vec<_>) =
-            slices(share, contexts, &pids(&state.gpus, container)).partition(was_sent);
+            slices(share, contexts, &pids(&state.gpus, container), |context| {
+                planned(&state.gpus, container, context)
+            })
+            .partition(was_sent);
         due.truncate(MOST_CALLS_IN_A_PERIOD);
         let all = sent.iter().chain(&due).map(|slice| ((slice.pid, slice.context), slice.microseconds));
         container.slices = Some(all.collect());
@@ -62,26 +74,45 @@ fn pids(gpus: &Gpus, container: &Container) -> BTreeMap<u32, Pid> {
     processes.map(|process| (process.own_pid, process.pid)).collect()
 }
 
-/// Divides the share among the live contexts on each GPU.
+/// What the schedule of the context's GPU gives it. Only a process that uses several GPUs needs its report to tell
+/// which that is.
+fn planned(gpus: &Gpus, container: &Container, context: &Context) -> Option<SlicePlan> {
+    let report =
+        container.reports.iter().find(|report| (report.pid, report.gpu) == (context.pid, context.gpu));
+    let sample = gpus.samples().find(|sample| {
+        sample.processes_of(&container.id).iter().any(|process| process.own_pid == context.pid)
+            && report.is_none_or(|report| report.tag == GpuTag::of(sample.gpu.number()))
+    })?;
+    container.on(&sample.gpu).schedule.slice
+}
+
+/// Divides the share among the live contexts on each GPU, unless a slice is planned for them.
 fn slices(
     share: Option<Share>,
     mut contexts: Vec<Context>,
     pids: &BTreeMap<u32, Pid>,
+    planned: impl Fn(&Context) -> Option<SlicePlan>,
 ) -> impl Iterator<Item = Slice> {
     contexts.retain(|context| pids.contains_key(&context.pid));
-    let (mut counts, mut drawing) = (BTreeMap::new(), BTreeSet::new());
+    let (mut counts, mut in_process, mut drawing) =
+        (BTreeMap::new(), BTreeMap::<_, u64>::new(), BTreeSet::new());
     for context in &contexts {
         if !context.is_graphics || drawing.insert((context.pid, context.gpu)) {
             *counts.entry(context.gpu).or_default() += 1;
+            *in_process.entry((context.pid, context.gpu)).or_default() += 1;
         }
     }
     contexts.into_iter().map(move |context| Slice {
         pid: pids[&context.pid],
         context,
-        microseconds: match share {
-            Some(share) => time_slice(share.ten_thousandths(), counts[&context.gpu]),
-            None if context.is_graphics => DEFAULT_GRAPHICS_SLICE,
-            None => DEFAULT_SLICE,
+        microseconds: match (planned(&context), share) {
+            (Some(SlicePlan::Fixed(slice)), _) => slice,
+            (Some(SlicePlan::Work(work)), _) => {
+                (work / in_process[&(context.pid, context.gpu)] + SWITCH).max(SHORTEST_SLICE)
+            }
+            (None, Some(share)) => time_slice(share.ten_thousandths(), counts[&context.gpu]),
+            (None, None) if context.is_graphics => DEFAULT_GRAPHICS_SLICE,
+            (None, None) => DEFAULT_SLICE,
         },
     })
 }
@@ -102,7 +133,9 @@ mod tests {
         let contexts = vec![graphics(1, 3), graphics(1, 4), graphics(1, 5), context(1, 0), graphics(2, 3)];
         let live = [(1, 101), (2, 102)].into();
         let sizes = |share: &str| -> Vec<_> {
-            slices(share.parse().ok(), contexts.clone(), &live).map(|slice| slice.microseconds).collect()
+            slices(share.parse().ok(), contexts.clone(), &live, |_| None)
+                .map(|slice| slice.microseconds)
+                .collect()
         };
         assert_eq!(sizes("60%"), [872; 5]);
         assert_eq!(sizes("none"), [1024, 1024, 1024, 2048, 1024]);
@@ -113,7 +146,7 @@ mod tests {
         let contexts = vec![context(1, 0), context(2, 0), context(2, 1), context(9, 0)];
         let live = [(1, 101), (2, 102)].into();
         let sizes = |share: &str| -> Vec<_> {
-            slices(share.parse().ok(), contexts.clone(), &live)
+            slices(share.parse().ok(), contexts.clone(), &live, |_| None)
                 .map(|slice| (slice.pid, slice.microseconds))
                 .collect()
         };

@@ -1,14 +1,16 @@
-//! Whose burst ends when a GPU is too full for the requests that are booked on it.
+//! Whose burst ends when a GPU is too full for the requests that are booked on it. Containers that can spill give up
+//! theirs first, since that ends nothing.
 
 use core::cmp::Reverse;
 
-use aliquot_crds::{Mebibytes, Reason, gpu_node::Response};
+use aliquot_crds::{Mebibytes, Reason, condition::split_advice, gpu_node::Response};
 
 use super::holders;
 use crate::{
     prelude::*,
+    rules::spill::{self, orders::Needs, progress},
     state::{Grant, State},
-    values::{GrantId, Pid, Sample},
+    values::{GrantId, Pid, Sample, Time},
 };
 
 /// The driver needs a little beyond an allocation's own size, for page tables and the like.
@@ -20,10 +22,15 @@ pub(super) struct Claim {
     /// `None` for the MPS server.
     pub(super) grant: Option<GrantId>,
     pub(super) amount: Mebibytes,
+    /// What it is likely to ask for next. Memory is spilled for that too, but nobody is evicted for it.
+    pub(super) ahead: Mebibytes,
+    /// When it can wait for a spill no longer.
+    pub(super) deadline: Option<Time>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Default)]
 pub(super) struct Eviction {
+    pub(super) needs: Needs,
     pub(super) victims: Vec<Victim>,
     /// The claims that fit once the victims have gone.
     pub(super) met: Vec<Claim>,
@@ -37,10 +44,12 @@ pub(super) struct Victim {
     used: Mebibytes,
     guaranteed: Mebibytes,
     pub(super) pids: Vec<Pid>,
+    /// Why it could not spill, if it wanted to.
+    no_spill: Option<String>,
 }
 
 /// Plans for all claims together. Judged one at a time, each would count the same free memory as its own.
-pub(super) fn plan(state: &State, sample: &Sample, mut claims: Vec<Claim>) -> Eviction {
+pub(super) fn plan(state: &State, sample: &Sample, mut claims: Vec<Claim>, now: Time) -> Eviction {
     let mut eviction = Eviction::default();
     if claims.is_empty() {
         return eviction;
@@ -62,15 +71,39 @@ pub(super) fn plan(state: &State, sample: &Sample, mut claims: Vec<Claim>) -> Ev
         }
     }
 
-    let needed: Mebibytes = eviction.met.iter().flat_map(|claim| [claim.amount, HEADROOM]).sum();
-    let mut missing = needed.saturating_sub(sample.free);
-    for (grant, container_id, excess) in bursters {
-        let (pids, freed) = sample.largest_holding(container_id, missing.min(excess));
+    eviction.needs.claimed = eviction.met.iter().flat_map(|claim| [claim.amount, HEADROOM]).sum();
+    let mut missing = eviction.needs.claimed.saturating_sub(sample.free);
+    let is_late = eviction.met.iter().any(|claim| claim.deadline.is_some_and(|deadline| now >= deadline));
+    let (mut spillers, others): (Vec<_>, Vec<_>) = bursters
+        .into_iter()
+        .partition(|(grant, ..)| !is_late && progress::can_shrink(state, grant, sample, now));
+    let spillable: Mebibytes = spillers.iter().map(|&(.., excess)| excess).sum();
+    for (grant, container_id, excess) in others {
+        let (pids, freed) =
+            sample.largest_holding(container_id, missing.saturating_sub(spillable).min(excess));
         if !pids.is_empty() {
             let (used, guaranteed) = (sample.used_by(container_id), grant.guaranteed_on(&sample.gpu));
-            eviction.victims.push(Victim { grant: grant.terms.id.clone(), used, guaranteed, pids });
+            let no_spill = spill::is_wanted(state, grant.terms.options).then(|| {
+                progress::why_cannot_shrink(state, grant, sample, now).unwrap_or_else(|| {
+                    "its memory did not move in time for a neighbour with an older guard".into()
+                })
+            });
+            eviction.victims.push(Victim { grant: grant.terms.id.clone(), used, guaranteed, pids, no_spill });
         }
         missing = missing.saturating_sub(freed);
+    }
+
+    if missing > Mebibytes(0) {
+        missing = eviction.met.iter().map(|claim| claim.ahead).chain([missing]).sum();
+    }
+    spillers
+        .sort_by_key(|(grant, ..)| spill::orders::idle_since(state, grant, sample, now).unwrap_or(Time::MAX));
+    for (grant, container_id, excess) in spillers {
+        if missing > Mebibytes(0) {
+            let target = sample.used_by(container_id).saturating_sub(missing.min(excess));
+            eviction.needs.shrinks.push((grant.terms.id.clone(), target));
+        }
+        missing = missing.saturating_sub(excess);
     }
     eviction
 }
@@ -122,7 +155,11 @@ impl Claim {
 
 impl Victim {
     fn explain(&self, outcome: &str) -> String {
-        let Self { grant: GrantId { container, .. }, used, guaranteed, .. } = self;
+        let Self { grant: GrantId { container, .. }, used, guaranteed, no_spill, .. } = self;
+        let outcome = match no_spill {
+            Some(why) => format!("it could not spill, because {}, so {outcome}", split_advice(why).0),
+            None => outcome.into(),
+        };
         if *guaranteed == Mebibytes(0) {
             format!(
                 "container {container} held {used} of a GPU on which nothing is booked for it, when a neighbour \

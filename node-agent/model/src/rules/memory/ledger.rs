@@ -14,9 +14,12 @@ use crate::{
 };
 
 const PERIOD: Duration = Duration::from_millis(250);
+/// A spill takes longer than an eviction, so on a node that spills, requests are looked for more often.
+const FAST_PERIOD: Duration = Duration::from_millis(100);
 
 pub(crate) fn plan(state: &mut State, now: Time, plan: &mut Plan) {
-    if state.has_containers && state.jobs.ledgers.start_every(PERIOD, now, plan) {
+    let period = if state.has_spillers { FAST_PERIOD } else { PERIOD };
+    if state.has_containers && state.jobs.ledgers.start_every(period, now, plan) {
         plan.actions.push(Action::ReadLedgers);
     }
 }

@@ -82,7 +82,9 @@ fn next_watched_limit(state: &State, grant: &Grant, now: Time) -> Option<Mebibyt
         terms.cgroup.is_none() || container.driver_limit.as_ref().is_some_and(|set| set.limit == terms.limit);
     let mut samples = own_gpus().flat_map(|gpu| [&gpu.previous, &gpu.latest]);
     let stayed_within = samples.all(|timed| used_since_write(timed).is_some_and(|used| used <= terms.limit));
-    (is_written && driver_has_it && stayed_within).then_some(terms.limit)
+    // What is spilled may come back.
+    let has_spilled = container.tenancies.values().any(|tenancy| tenancy.spill.is_spilled);
+    (is_written && driver_has_it && stayed_within && !has_spilled).then_some(terms.limit)
 }
 
 #[cfg(test)]
@@ -113,6 +115,7 @@ mod tests {
             }),
             cgroup: None,
             other_limiter: None,
+            memory_limit: None,
         }]));
         node.plan();
         let kills = [3000, 3000, 3000, 5000, 5000].map(|used| node.sample(0, &[("ours", used)], &[]).len());

@@ -1,4 +1,4 @@
-//! Who loses processes for the memory that they hold. [`judge`] decides that, for one sample of one GPU.
+//! Who loses processes, or must spill, for the memory that they hold. [`judge`] decides that, for one sample of one GPU.
 //!
 //! Only NVML's figures count. The files beside this one find the facts, and kill nothing themselves.
 
@@ -10,13 +10,13 @@ mod reclaim;
 mod watchdog;
 
 use aliquot_crds::{
-    GpuUuid, Reason,
+    GpuUuid, Mebibytes, Reason,
     gpu_node::{GpuNodeSpec, Response},
 };
 pub(crate) use holders::memory_accounted;
 
 use self::{eviction::Eviction, watchdog::Offence};
-use super::{kills, mps};
+use super::{kills, mps, spill};
 use crate::{
     prelude::*,
     state::{Gpu, State},
@@ -34,6 +34,7 @@ pub(crate) fn judge(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hint
     let settings = state.settings().unwrap_or(report_only);
     holders::note(state, uuid, now);
     mps::server_memory::measure(state, uuid, now);
+    spill::progress::note(state, &sample, now);
     lowered_limits::settle(state, uuid, now);
 
     for offence in watchdog::offences(state, &sample, at) {
@@ -49,8 +50,14 @@ pub(crate) fn judge(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hint
     }
     // What the watchdog has just ended needs no eviction.
     let Some((sample, _)) = state.gpus.known.get_mut(uuid).and_then(after_kills) else { return };
-    let claims = reclaim::open_claims(state, &sample, ledgers, now);
-    let eviction = eviction::plan(state, &sample, claims);
+    let (claims, wishes) = reclaim::open_claims(state, &sample, ledgers, now);
+    let eviction = eviction::plan(state, &sample, claims, now);
+    let unmet_wishes = spill::orders::give(state, &sample, &eviction.needs, &wishes, now);
+    let waiting = eviction.met.iter().filter(|_| !eviction.needs.shrinks.is_empty());
+    let waiting = waiting.filter_map(|claim| Some((claim.grant.as_ref()?, claim.ahead)));
+    for (id, ahead) in waiting.chain(wishes.iter().map(|(id, _)| (id, Mebibytes(0)))) {
+        reclaim::await_spill(state, id, uuid, ahead, now);
+    }
     eviction.announce(state, &sample, settings.eviction);
     let has_evicted = settings.eviction == Response::Enforce && !eviction.victims.is_empty();
     if has_evicted {
@@ -58,7 +65,7 @@ pub(crate) fn judge(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hint
     }
     let is_in_vain = !has_evicted && !eviction.victims.is_empty();
     let hopeless = eviction.unmet.iter().chain(eviction.met.iter().filter(|_| is_in_vain));
-    let hopeless: Vec<_> = hopeless.filter_map(|claim| claim.grant.as_ref()).collect();
+    let hopeless: Vec<_> = hopeless.filter_map(|claim| claim.grant.as_ref()).chain(&unmet_wishes).collect();
     reclaim::answer(state, uuid, ledgers, &hopeless);
 }
 

@@ -9,6 +9,7 @@ use super::eviction::Claim;
 use crate::{
     action::Action,
     prelude::*,
+    rules::spill,
     state::{Container, Gpu, Grant, Reclaim, State},
     values::{GrantId, Hints, MpsState, Sample, Time},
 };
@@ -17,6 +18,10 @@ use crate::{
 const ABANDONED_AFTER: Duration = Duration::from_millis(750);
 /// A guard that still waits after the GPU has had room for this long is short of something else.
 const ROOM_IN_VAIN_AFTER: Duration = Duration::from_secs(1);
+/// An older guard waits for 5 s. A spill gets this much of that, so that there is still time for an eviction.
+const OLDER_GUARDS_PATIENCE: Duration = Duration::from_secs(2);
+/// Frameworks allocate in small steps, and each spill takes a round of samples. So one makes room for this much.
+const ROOM_AHEAD: Mebibytes = Mebibytes(2048);
 
 /// Asks for a sample of each GPU on which the container has posted a request.
 pub(super) fn on_posted(state: &mut State, id: &GrantId, hints: &Hints) {
@@ -40,42 +45,88 @@ pub(super) fn on_posted(state: &mut State, id: &GrantId, hints: &Hints) {
 }
 
 /// The requests that this sample bears out. `ledgers` were read after it, so they hold no request that it has met.
+///
+/// Also returns the wishes: requests beyond what is booked, from containers that may spill.
 pub(super) fn open_claims(
     state: &mut State,
     sample: &Sample,
     ledgers: &[(GrantId, Hints)],
     now: Time,
-) -> Vec<Claim> {
+) -> (Vec<Claim>, Vec<(GrantId, Mebibytes)>) {
     let free_now =
         state.gpus.known.get(&sample.gpu).and_then(Gpu::sample).map_or(sample.free, |latest| latest.free);
-    let mut claims = vec![];
+    let (mut claims, mut wishes) = (vec![], vec![]);
     for (id, hints) in ledgers {
+        let may_spill = state.grants.get(id).is_some_and(|grant| spill::may_spill(state, grant));
         // If NVML's indexes have moved, the ledgers were read for another GPU.
         let Some(grant) = state.grants.get_mut(id).filter(|grant| grant.terms.gpus.contains(&sample.gpu))
         else {
             continue;
         };
+        let limit = grant.terms.limit;
         let guaranteed = grant.guaranteed_on(&sample.gpu);
         let Some(container) = &mut grant.container else { continue };
         let earlier = container.reclaims.remove(&sample.gpu);
         let Some(request) = hints.reclaim_request_on(&sample.gpu) else { continue };
 
         let amount = Mebibytes::from_bytes_rounding_up(request.bytes);
-        let room_since =
-            earlier.filter(|earlier| !earlier.is_hopeless).and_then(|earlier| earlier.room_since);
-        let new = Reclaim { number: request.number, seen_at: now, room_since, is_hopeless: false };
+        let (number, seen_at) = (request.number, now);
+        let first = Reclaim {
+            number,
+            seen_at,
+            room_since: None,
+            is_hopeless: false,
+            waiting_since: now,
+            awaits_spill: false,
+        };
+        let new = earlier.filter(|earlier| !earlier.is_hopeless).map_or(first, |earlier| Reclaim {
+            number,
+            seen_at,
+            ..earlier
+        });
         let mut reclaim = earlier.filter(|earlier| earlier.number == request.number).unwrap_or(new);
         reclaim.room_since = (amount <= free_now).then(|| reclaim.room_since.unwrap_or(now));
-        reclaim.is_hopeless |= amount > guaranteed.saturating_sub(sample.used_by(&container.id))
+        let [booked, allowed] =
+            [guaranteed, limit].map(|size| size.saturating_sub(sample.used_by(&container.id)));
+        reclaim.is_hopeless |= amount > if may_spill { allowed.max(booked) } else { booked }
             || now >= reclaim.seen_at + ABANDONED_AFTER
             || reclaim.room_since.is_some_and(|since| now >= since + ROOM_IN_VAIN_AFTER);
-        claims.extend((!reclaim.is_hopeless).then(|| Claim { grant: Some(id.clone()), amount }));
+        if !reclaim.is_hopeless && amount > booked {
+            wishes.push((id.clone(), amount));
+        } else if !reclaim.is_hopeless {
+            let ahead = booked.min(ROOM_AHEAD).saturating_sub(amount);
+            let deadline = (!container.guard_follows_directions)
+                .then_some(reclaim.waiting_since + OLDER_GUARDS_PATIENCE);
+            claims.push(Claim { grant: Some(id.clone()), amount, ahead, deadline });
+        }
         container.reclaims.insert(sample.gpu.clone(), reclaim);
     }
     let measured = state.gpus.known.get(&sample.gpu).and_then(|gpu| gpu.mps_server_memory);
     let amount = measured.unwrap_or(MPS_SERVER_MEMORY);
-    claims.extend(mps_needs_memory(state).then_some(Claim { grant: None, amount }));
-    claims
+    claims.extend((mps_needs_memory(state) && is_within_reach_everywhere(state, amount)).then_some(Claim {
+        grant: None,
+        amount,
+        ahead: Mebibytes(0),
+        deadline: None,
+    }));
+    (claims, wishes)
+}
+
+/// Notes that memory is moving for the container's request, and for `ahead` more.
+pub(super) fn await_spill(state: &mut State, id: &GrantId, uuid: &GpuUuid, ahead: Mebibytes, now: Time) {
+    let Some(container) = state.container_mut(id) else { return };
+    container.reclaims.entry(uuid.clone()).and_modify(|reclaim| reclaim.awaits_spill = true);
+    container.on_mut(uuid).spill.room_ahead = Some((now, ahead));
+}
+
+/// An eviction for the MPS server would be in vain while another GPU cannot give it that much.
+fn is_within_reach_everywhere(state: &State, amount: Mebibytes) -> bool {
+    state.gpus.samples().all(|sample| {
+        let burst = |(grant, container): (&Grant, &Container)| {
+            sample.used_by(&container.id).saturating_sub(grant.guaranteed_on(&sample.gpu))
+        };
+        state.held().map(burst).chain([sample.free]).sum::<Mebibytes>() >= amount
+    })
 }
 
 /// The MPS server cannot start unless it gets a little of every GPU of its node.

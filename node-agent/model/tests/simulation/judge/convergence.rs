@@ -37,7 +37,14 @@ fn unfinished_in(node: &Node, pod: &Pod, report: &Report) -> Option<&'static str
     let is_wanted = |asked| {
         folder.sizes == asked || (asked.request > folder.sizes.request && !has_room(node, pod, asked))
     };
+    let could_return = |gpu| {
+        let on_gpu = || container.processes.iter().filter(|process| process.gpu == gpu);
+        let (used, spilled) =
+            on_gpu().fold((0, 0), |(used, spilled), one| (used + one.used, spilled + one.spilled));
+        spilled > 0 && used + spilled <= folder.sizes.limit && node.free(gpu) > 200
+    };
     [
+        ((0..node.gpus.len()).any(could_return), "stays spilled although the GPU has room"),
         (shown.map(sizes_in) != Some(folder.sizes), "is not shown as its files have it"),
         (folder.grant_json.as_ref().map(Sizes::from) != Some(folder.sizes), "has a stale grant.json"),
         (!pod.annotations.as_ref().map(Sizes::from).is_none_or(is_wanted), "has not been resized"),

@@ -54,7 +54,7 @@ fn check_evictions(node: &mut Node, evictions: &[&Kill], killed: &mut BTreeSet<P
         node.outcome.require(is_there, Invariant::EvictionOnlyWhereShort, format_args!("{kill:?}"));
         check_kill(node, kill, killed);
     }
-    let free = free_after(node, gpu, killed);
+    let free = free_after(node, gpu, killed) + spillable(node, gpu, killed);
     let what = format_args!("GPU {gpu} will have {free} free for claims of {claims:?}");
     let is_enough = claims.iter().any(|&amount| amount <= free) && awaited.iter().sum::<u64>() <= free;
     node.outcome.require(is_enough, Invariant::EvictionFreesEnough, what);
@@ -103,6 +103,7 @@ fn check_kill(node: &mut Node, kill: &Kill, killed: &mut BTreeSet<Pid>) {
 fn check_victim(node: &mut Node, kill: &Kill, killed: &BTreeSet<Pid>) -> bool {
     let index = index_of(&kill.grant);
     let Some(gpu) = gpu_of(node, kill) else { return false };
+    super::spills::check_victim(node, index);
     let pod = &node.pods[index];
     let is_booked = pod.gpus.contains(&gpu) || pod.traits.from_device_plugin;
     let guaranteed = pod.held().filter(|_| is_booked).map_or(0, |(_, folder)| folder.sizes.request);
@@ -171,6 +172,13 @@ fn held(node: &Node, gpu: usize, is_counted: impl Fn(&Holding) -> bool) -> u64 {
 
 fn free_after(node: &Node, gpu: usize, killed: &BTreeSet<Pid>) -> u64 {
     node.gpus[gpu].last_sampled.free + held(node, gpu, |holding| killed.contains(&holding.pid))
+}
+
+/// The most that the agent may expect of spills. If they fall short, the requests that wait will show it.
+fn spillable(node: &Node, gpu: usize, killed: &BTreeSet<Pid>) -> u64 {
+    held(node, gpu, |holding| {
+        node.pods[holding.pod].has_thread_that_spills() && !killed.contains(&holding.pid)
+    })
 }
 
 /// What the fractional containers held above their requests.

@@ -5,4 +5,5 @@ pub(crate) mod grants;
 pub(crate) mod kills;
 pub(crate) mod limits;
 pub(crate) mod requests;
+pub(crate) mod spills;
 pub(crate) mod status;

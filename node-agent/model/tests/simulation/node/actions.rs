@@ -27,6 +27,14 @@ impl Node {
                 let proof = Ok(if holds { Proof::Passed } else { Proof::Failed("too old".into()) });
                 results.push(Observation::Proved { backend, driver_version, proof });
             }
+            Action::TryRoundTrip { gpu, driver } => {
+                results.push(Observation::RoundTripTried {
+                    gpu,
+                    driver_version: driver.version,
+                    proof: Ok(Proof::Passed),
+                });
+            }
+            Action::Direct(all) => all.into_iter().for_each(|(id, directions)| self.direct(&id, directions)),
             Action::CountSms { driver_version, gpus } => {
                 let splits = gpus.iter().map(|gpu| (gpu.clone(), SPLIT)).collect();
                 results.push(Observation::SmsCounted(Ok(SmLayout { driver_version, gpus, splits })));

@@ -5,18 +5,20 @@ use aliquot_ledger::Partition;
 use aliquot_model::{Action, FoundFiles, GrantId, GrantWrite, Observation, Terms};
 
 use super::{
-    pods::{Folder, GrantJson, Sizes},
+    pods::{Folder, GrantJson, Sizes, Traits},
     records::{Disk, Node, Work, index_of},
 };
 use crate::outcome::{Invariant, Situation};
 
 impl Folder {
-    pub(crate) fn found(&self) -> FoundFiles {
+    pub(crate) fn found(&self, traits: Traits) -> FoundFiles {
         FoundFiles {
             sizes: Some((Mebibytes(self.sizes.request), Mebibytes(self.sizes.limit))),
             sms: self.sms.clone(),
             refusals: self.ledger.notices.refusals,
             guard_sizes_slices: true,
+            guard_follows_directions: !traits.has_old_guard,
+            thread: self.thread,
         }
     }
 
@@ -25,7 +27,7 @@ impl Folder {
         let in_file = terms.compute.sms.iter().filter(|(_, assignment)| assignment.runs_on != 0);
         self.sms =
             in_file.map(|(gpu, &assignment)| (gpu.clone(), Partition::from(assignment).into())).collect();
-        self.sizes = Sizes::from(terms);
+        (self.sizes, self.thread) = (Sizes::from(terms), terms.thread);
         self.history.push(self.sizes);
         self.is_grant_json_behind = true;
     }
@@ -88,8 +90,9 @@ impl Node {
 
     /// What a new agent reads.
     pub(crate) fn stored(&self) -> Observation {
-        let folders = self.pods.iter().filter_map(|pod| pod.folder.as_ref());
-        let grants = folders.filter_map(|folder| Some((folder.grant_json.clone()?, folder.found())));
+        let folders = self.pods.iter().filter_map(|pod| Some((pod.folder.as_ref()?, pod.traits)));
+        let grants =
+            folders.filter_map(|(folder, traits)| Some((folder.grant_json.clone()?, folder.found(traits))));
         Observation::Loaded { record: Box::new(self.record.clone()), grants: grants.collect() }
     }
 

@@ -60,16 +60,29 @@ impl Node {
             };
             self.after(delay, Work::Tell(Observation::GpuDescribed(description)));
         }
+        for observation in self.read_threads(reading) {
+            self.after(delay, Work::Tell(observation));
+        }
         let folders =
             reading.ledgers.iter().filter_map(|id| Some((id, self.pods[index_of(id)].folder.as_ref()?)));
         let ledgers = folders.map(|(id, folder)| (id.clone(), folder.ledger.hints())).collect();
-        let sampled = Observation::GpuSampled { index, sample: Ok(self.sample(gpu)), ledgers };
+        let sampled = Observation::GpuSampled {
+            index,
+            sample: Ok(self.sample(gpu, reading.utilization.is_some())),
+            ledgers,
+        };
         let snapshot =
             Snapshot { ledgers: reading.ledgers.iter().map(index_of).collect(), ..self.snapshot(gpu) };
         self.after(delay, Work::TellSample(sampled, gpu, snapshot));
     }
 
-    fn sample(&self, gpu: usize) -> Sample {
+    fn sample(&self, gpu: usize, with_utilization: bool) -> Sample {
+        let busy = self
+            .containers()
+            .filter(|(_, container)| container.is_busy)
+            .flat_map(|(_, busy)| &busy.processes);
+        let busy: Vec<_> = busy.filter(|process| process.gpu == gpu).map(|process| process.pid).collect();
+        let each = (100 / busy.len().max(1)).try_into().unwrap();
         let mut processes = BTreeMap::<_, Vec<_>>::new();
         for (_, container) in self.containers() {
             for process in container.processes.iter().filter(|process| process.gpu == gpu && process.used > 0)
@@ -91,7 +104,7 @@ impl Node {
             free: Mebibytes(free),
             used: Mebibytes(ALLOCATABLE - free),
             processes,
-            utilization: None,
+            utilization: with_utilization.then(|| busy.iter().map(|&pid| (pid, each)).collect()),
         }
     }
 

@@ -5,9 +5,10 @@ use aliquot_ledger::ReclaimRequest;
 use aliquot_model::{Hints, MpsState, Pid};
 
 use super::{
-    pods::{Ledger, Process, Wait},
+    pods::{Ledger, Mover, Process, Wait},
     records::{Health, Node},
 };
+use crate::outcome::Situation;
 
 const MOST_RETRIES: usize = 100;
 
@@ -96,15 +97,28 @@ impl Node {
             let used = container.used(|process| process.is_guarded && process.gpu == gpu);
             (used + wait.amount, folder.sizes, folder.declined)
         });
-        let is_over_limit = files.is_some_and(|(total, sizes, _)| total > sizes.limit);
-        let is_met = !is_over_limit && wait.amount <= self.free(gpu);
+        let on_gpu =
+            pod.container.iter().flat_map(|container| &container.processes).filter(|other| other.gpu == gpu);
+        let spilled: u64 = on_gpu.map(|other| other.spilled).sum();
+        let is_over_limit = files.is_some_and(|(total, sizes, _)| total + spilled > sizes.limit);
+        let is_on_host = wait.amount > self.free(gpu)
+            && self.free(gpu) > 0
+            && files.is_some_and(|(total, sizes, _)| total > sizes.request)
+            && wait.amount <= pod.host_room(self.now)
+            && pod.traits.mover == Mover::Complies;
+        let is_met = !is_over_limit && (wait.amount <= self.free(gpu) || is_on_host);
+        let is_old = pod.traits.has_old_guard
+            && pod.held().is_some_and(|(container, _)| container.has_outlived_an_agent);
+        let keeps_waiting = !is_old && pod.lease(self.now).is_some_and(|lease| lease.keep_waiting);
         let mut end = is_met.then_some(End::Met);
-        if let Some((.., declined)) = files.filter(|(total, sizes, _)| !is_met && *total <= sizes.request) {
+        if let Some((.., declined)) =
+            files.filter(|(total, sizes, _)| !is_met && !is_over_limit && *total <= sizes.request)
+        {
             let number = self.post(index, gpu, Mebibytes(wait.amount).bytes());
             let is_declined =
                 !wait.numbers.is_empty() && (wait.numbers.contains(&declined) || declined >= number);
             wait.numbers.push(number);
-            if !is_declined && wait.numbers.len() <= MOST_RETRIES {
+            if !is_declined && (wait.numbers.len() <= MOST_RETRIES || keeps_waiting) {
                 self.process_mut(index, pid).wait = Some(wait);
                 return None;
             }
@@ -117,7 +131,10 @@ impl Node {
             wait.numbers.last().into_iter().for_each(|&number| ledger.withdraw(gpu, number));
         }
         if is_met {
-            self.process_mut(index, pid).used = wait.amount;
+            let (process, spilled) =
+                (self.process_mut(index, pid), if is_on_host { wait.amount - 1 } else { 0 });
+            (process.used, process.spilled) = (wait.amount - spilled, spilled);
+            self.outcome.reach(Situation::AllocationOnHost, is_on_host);
             self.note_overtaking(gpu);
         } else {
             pod.container.as_mut()?.processes.retain(|process| process.pid != pid);
@@ -125,7 +142,7 @@ impl Node {
         Some(EndedWait { pod: index, wait, end: end? })
     }
 
-    fn note_overtaking(&mut self, gpu: usize) {
+    pub(super) fn note_overtaking(&mut self, gpu: usize) {
         let containers = self.pods.iter_mut().filter_map(|pod| pod.container.as_mut());
         let on_gpu =
             containers.flat_map(|container| &mut container.processes).filter(|other| other.gpu == gpu);

@@ -45,7 +45,8 @@ impl Pod {
             sandbox_id: self.sandboxes.to_string(),
             asked: self.asked(),
             pid: container.pid,
-            files: self.held().map(|(_, folder)| folder.found()),
+            files: self.held().map(|(_, folder)| folder.found(self.traits)),
+            memory_limit: self.traits.memory_limit.map(aliquot_crds::Mebibytes),
             cgroup: container.driver_limit.map(|_| container.id.clone()),
             other_limiter: None,
         })
@@ -166,7 +167,7 @@ impl Node {
         if can_start {
             let folder = pod.folder.as_mut().unwrap();
             (folder.ledger, folder.last_read, folder.declined) = (Ledger::default(), Hints::default(), 0);
-            folder.mode = terms.mode;
+            (folder.mode, folder.directions) = (terms.mode, None);
             self.start_container(index, Kind::Held);
             self.pods[index].container.as_mut().unwrap().watch.tolerated = terms.limit.0;
         } else {

@@ -8,7 +8,9 @@ mod kubelet;
 mod mps;
 mod pods;
 mod records;
+mod spill;
 
 pub(crate) use guard::{End, EndedWait};
 pub(crate) use pods::*;
 pub(crate) use records::*;
+pub(crate) use spill::OTHER_HOST_MEMORY;

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use aliquot_crds::{ComputeMode, Fraction, GpuUuid};
-use aliquot_ledger::{Notices, ReclaimRequest};
-use aliquot_model::{GrantId, Hints, Pid, SmAssignment, Terms};
+use aliquot_ledger::{Notices, Obstacle, ReclaimRequest};
+use aliquot_model::{Directions, GrantId, GuardThread, Hints, Pid, SmAssignment, Terms};
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Traits {
@@ -14,6 +14,19 @@ pub(crate) struct Traits {
     pub(crate) has_gate: bool,
     /// Whether its reclaim requests name no GPU.
     pub(crate) has_old_guard: bool,
+    /// Its limit on ordinary memory.
+    pub(crate) memory_limit: Option<u64>,
+    pub(crate) mover: Mover,
+}
+
+/// What becomes of an order to shrink.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Mover {
+    #[default]
+    Complies,
+    Immovable,
+    /// As in a process that is stopped.
+    Stalls,
 }
 
 #[derive(Default)]
@@ -62,6 +75,8 @@ pub(crate) struct Folder {
     pub(crate) sizes: Sizes,
     pub(crate) sms: BTreeMap<GpuUuid, SmAssignment>,
     pub(crate) declined: u64,
+    pub(crate) thread: Option<GuardThread>,
+    pub(crate) directions: Option<Directions>,
     /// All sizes that the limits file has had.
     pub(crate) history: Vec<Sizes>,
     /// The place in `history` of the last write that an agent has seen succeed.
@@ -89,7 +104,11 @@ pub(crate) enum Kind {
 }
 
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "they are independent facts")]
 pub(crate) struct Container {
+    pub(crate) is_busy: bool,
+    /// Only such a container can really have an older guard than its agent.
+    pub(crate) has_outlived_an_agent: bool,
     pub(crate) id: String,
     pub(crate) pid: Pid,
     pub(crate) kind: Kind,
@@ -131,6 +150,8 @@ pub(crate) struct Watch {
     pub(crate) over_since: BTreeMap<usize, u64>,
     /// How often the present agent's watchdog has ended processes of it.
     pub(crate) offences: u32,
+    /// From when the agent has no excuse to evict it. `None` if it never had one.
+    pub(crate) can_spill_from: Option<u64>,
 }
 
 #[derive(Default)]
@@ -138,6 +159,8 @@ pub(crate) struct Process {
     pub(crate) pid: Pid,
     pub(crate) gpu: usize,
     pub(crate) used: u64,
+    pub(crate) spilled: u64,
+    pub(crate) obstacle: Option<Obstacle>,
     pub(crate) started_at: u64,
     pub(crate) is_guarded: bool,
     pub(crate) is_mps_client: bool,

@@ -40,6 +40,7 @@ pub(crate) fn apply(step: Step, node: &mut Node, agent: &mut Agent) {
         Step::Forge { pod, gpu, bytes, duration } => {
             node.pods[pod].container.as_mut().unwrap().forgery = Some((gpu, bytes, node.now + duration));
         }
+        Step::ToggleWork { pod } => node.pods[pod].container.as_mut().unwrap().is_busy ^= true,
         Step::ExitProcesses { pod, count } => {
             let processes = &mut node.pods[pod].container.as_mut().unwrap().processes;
             processes.truncate(processes.len().saturating_sub(count));
@@ -72,9 +73,13 @@ pub(crate) fn apply(step: Step, node: &mut Node, agent: &mut Agent) {
     }
 }
 
-fn fraction(node: &Node, gpus: &[usize], Annotations { sizes, mode, share }: Annotations) -> Fraction {
+fn fraction(
+    node: &Node,
+    gpus: &[usize],
+    Annotations { sizes, mode, share, options }: Annotations,
+) -> Fraction {
     let gpus = gpus.iter().map(|&gpu| node.gpus[gpu].uuid.to_string().parse().unwrap()).collect();
-    Fraction { request: Mebibytes(sizes.request), limit: Mebibytes(sizes.limit), mode, gpus, share }
+    Fraction { request: Mebibytes(sizes.request), limit: Mebibytes(sizes.limit), mode, gpus, share, options }
 }
 
 fn bind(node: &mut Node, index: usize, gpus: Vec<usize>, annotations: Option<Annotations>, traits: Traits) {

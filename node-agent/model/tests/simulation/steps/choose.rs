@@ -1,16 +1,16 @@
 //! Chooses each step at random, from those that make sense on the node as it is.
 
 use aliquot_crds::{
-    ComputeMode, Mebibytes, Share,
+    ComputeClass, ComputeMode, Mebibytes, Options, Reclaim, Share,
     config::ComputeConfig,
-    gpu_node::{GpuNodeSpec, Response},
+    gpu_node::{GpuNodeSpec, Response, SpillSetting},
 };
 use fastrand::Rng;
 
 use super::step::{Annotations, Step};
 use crate::{
     agent::Startup,
-    node::{Disk, Health, MEMORY, Node, Pod, Sizes, Traits},
+    node::{Disk, Health, MEMORY, Mover, Node, Pod, Sizes, Traits},
 };
 
 const MOST_PODS: usize = 7;
@@ -20,7 +20,9 @@ type Choose = fn(&mut Rng, &Node) -> Option<Step>;
 /// Each kind of step with its weight. Every sequence has these.
 const ORDINARY: [(Choose, usize); 5] = [(bind, 3), (burst, 6), (claim, 4), (exit, 2), (resize, 3)];
 /// A sequence has only some of these, and so has each of them often enough to meet its rare cases.
-const TROUBLE: [(Choose, usize); 14] = [
+const TROUBLE: [(Choose, usize); 16] = [
+    (bind_spilling, 4),
+    (|rng, node| Some(Step::ToggleWork { pod: running(rng, node)? }), 4),
     (bind_plain, 1),
     (edit_oddly, 1),
     (resize, 5),
@@ -50,7 +52,7 @@ impl Chooser {
     }
 
     pub(crate) fn pod(&mut self, node: &Node) -> Option<Step> {
-        bind(&mut self.rng, node)
+        if one_in(&mut self.rng, 4) { bind_spilling(&mut self.rng, node) } else { bind(&mut self.rng, node) }
     }
 
     pub(crate) fn any(&mut self, node: &Node) -> Option<Step> {
@@ -87,7 +89,14 @@ fn sized(rng: &mut Rng, mode: ComputeMode) -> Annotations {
     let request = if one_in(rng, 8) { MEMORY / 2 } else { rng.u64(2..12) * 500 };
     let limit = [request, request + 1500, MEMORY, MEMORY][rng.usize(..4)];
     let share = (!one_in(rng, 3)).then(|| Share::of(rng.u64(1..8), 10));
-    Annotations { sizes: Sizes { request, limit }, mode, share }
+    let compute_limit = one_in(rng, 8).then(|| Share::of(rng.u64(7..10), 10));
+    let compute_class = (mode == ComputeMode::TimeSlicing && one_in(rng, 8)).then_some(ComputeClass::Latency);
+    Annotations {
+        sizes: Sizes { request, limit },
+        mode,
+        share,
+        options: Options { compute_limit, compute_class, reclaim: None },
+    }
 }
 
 fn other_mode(mode: ComputeMode) -> ComputeMode {
@@ -124,9 +133,21 @@ fn bind(rng: &mut Rng, node: &Node) -> Option<Step> {
         from_device_plugin: gpus.is_empty() && rng.bool(),
         has_gate: rng.bool(),
         has_old_guard: one_in(rng, 6),
+        ..Traits::default()
     };
     let pod = next_pod(node).filter(|_| races || gpus.iter().all(fits))?;
     Some(Step::Bind { pod, gpus, annotations: Some(annotations), traits })
+}
+
+fn bind_spilling(rng: &mut Rng, node: &Node) -> Option<Step> {
+    let mut step = bind(rng, node)?;
+    if let Step::Bind { annotations: Some(annotations), traits, .. } = &mut step {
+        annotations.options.reclaim = Some(Reclaim::Spill);
+        traits.has_old_guard = false;
+        traits.memory_limit = [None, Some(2000), Some(100_000), Some(100_000), Some(100_000)][rng.usize(..5)];
+        traits.mover = *[Mover::Immovable, Mover::Stalls].get(rng.usize(..8)).unwrap_or(&Mover::Complies);
+    }
+    Some(step)
 }
 
 fn bind_plain(_: &mut Rng, node: &Node) -> Option<Step> {
@@ -135,13 +156,17 @@ fn bind_plain(_: &mut Rng, node: &Node) -> Option<Step> {
 
 fn resize(rng: &mut Rng, node: &Node) -> Option<Step> {
     let pod = editable(rng, node)?;
-    Some(Step::Edit { pod, annotations: Some(sized(rng, node.pods[pod].bound.as_ref()?.mode)) })
+    let bound = node.pods[pod].bound.as_ref()?;
+    let mut annotations = sized(rng, bound.mode);
+    annotations.options.reclaim = bound.options.reclaim;
+    Some(Step::Edit { pod, annotations: Some(annotations) })
 }
 
 /// Removes the annotations, or changes their mode.
 fn edit_oddly(rng: &mut Rng, node: &Node) -> Option<Step> {
     let pod = editable(rng, node)?;
-    let mode = other_mode(node.pods[pod].bound.as_ref()?.mode);
+    let bound = node.pods[pod].bound.as_ref().filter(|bound| bound.options.reclaim.is_none())?;
+    let mode = other_mode(bound.mode);
     Some(Step::Edit { pod, annotations: rng.bool().then(|| sized(rng, mode)) })
 }
 
@@ -205,8 +230,11 @@ fn forge(rng: &mut Rng, node: &Node) -> Option<Step> {
 fn configure(rng: &mut Rng, node: &Node) -> Option<Step> {
     let [watchdog, eviction, retroactive_enforcement] =
         [(); 3].map(|()| if one_in(rng, 3) { Response::Report } else { Response::Enforce });
-    let compute = ComputeConfig { share_from_memory: rng.bool(), strict: one_in(rng, 4) };
-    let settings = GpuNodeSpec { watchdog, eviction, retroactive_enforcement, compute, ..node.settings };
+    let compute =
+        ComputeConfig { share_from_memory: rng.bool(), strict: one_in(rng, 4), guarantees: rng.bool() };
+    let spill = if one_in(rng, 4) { SpillSetting::Disabled } else { SpillSetting::default() };
+    let settings =
+        GpuNodeSpec { watchdog, eviction, retroactive_enforcement, compute, spill, ..node.settings };
     (settings != node.settings).then_some(Step::Configure(settings))
 }
 

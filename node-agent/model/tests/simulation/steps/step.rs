@@ -1,6 +1,6 @@
 //! The steps of a sequence. Pods and GPUs are named by their indexes.
 
-use aliquot_crds::{ComputeMode, Share, gpu_node::GpuNodeSpec};
+use aliquot_crds::{ComputeMode, Options, Share, gpu_node::GpuNodeSpec};
 
 use crate::{
     agent::Startup,
@@ -12,6 +12,7 @@ pub(crate) struct Annotations {
     pub(crate) sizes: Sizes,
     pub(crate) mode: ComputeMode,
     pub(crate) share: Option<Share>,
+    pub(crate) options: Options,
 }
 
 #[derive(Debug)]
@@ -58,6 +59,10 @@ pub(crate) enum Step {
         gpu: usize,
         bytes: u64,
         duration: u64,
+    },
+    /// A busy container goes idle, or an idle one starts to compute.
+    ToggleWork {
+        pod: usize,
     },
     ExitProcesses {
         pod: usize,

@@ -163,7 +163,7 @@ fn set_variable(
 
 #[cfg(test)]
 mod tests {
-    use aliquot_crds::{Fraction, Mebibytes};
+    use aliquot_crds::{Fraction, Mebibytes, Options};
     use aliquot_model::{Enforcement, GrantId, GrantWrite, Terms};
     use aliquot_nri::Mount;
 
@@ -173,7 +173,14 @@ mod tests {
 
     fn adjust(mode: ComputeMode, gpus: &[&str], container: &Container) -> anyhow::Result<Adjustment> {
         let gpus = gpus.iter().map(|gpu| gpu.parse().unwrap()).collect();
-        let fraction = Fraction { request: Mebibytes(1), limit: Mebibytes(1), mode, gpus, share: None };
+        let fraction = Fraction {
+            request: Mebibytes(1),
+            limit: Mebibytes(1),
+            mode,
+            gpus,
+            share: None,
+            options: Options::default(),
+        };
         let granted = Granted {
             write: GrantWrite {
                 terms: Terms::new(GrantId::default(), String::new(), &fraction),

@@ -155,6 +155,7 @@ fn describe(agent: &Agent, pod: &Pod, container: &Container, first: &FirstProces
     let mut files = inspect::has_mounts_of(container, &grant).then(|| agent.store.find_files(&grant, &gpus));
     if let Some(files) = &mut files {
         files.guard_sizes_slices &= inspect::has_guard(container);
+        files.guard_follows_directions &= inspect::has_guard(container);
     }
     // The search is slow, so it is made only for a container that has lost the record of its cgroup.
     let has_lost_cgroup = files.is_some()
@@ -170,6 +171,7 @@ fn describe(agent: &Agent, pod: &Pod, container: &Container, first: &FirstProces
         pid,
         files,
         cgroup: has_lost_cgroup.then(|| cgroups::find(&agent.options.cgroup_folder, pid)).flatten(),
+        memory_limit: container.memory_limit().map(aliquot_crds::Mebibytes::from_bytes_rounding_down),
         other_limiter: inspect::other_limiter(container),
     }
 }

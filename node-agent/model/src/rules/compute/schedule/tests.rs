@@ -1,0 +1,160 @@
+use aliquot_crds::{
+    ComputeClass, Fraction, Options, Reason, Share, config::ComputeConfig, gpu_node::GpuNodeSpec,
+};
+use aliquot_ledger::{DEFAULT_SLICE, Direction, SHORTEST_SLICE};
+
+use crate::{
+    fixtures::{Node, fraction, id, uuid},
+    prelude::*,
+    state::SlicePlan,
+};
+
+fn asking(share: Option<u64>, limit: Option<u64>, class: Option<ComputeClass>) -> Fraction {
+    let percent = |part| Share::of(part, 100);
+    let options = Options { compute_limit: limit.map(percent), compute_class: class, reclaim: None };
+    Fraction { share: share.map(percent), options, ..fraction(1000, 1000) }
+}
+
+fn node(guarantees: bool, containers: &[(&str, Fraction)]) -> Node {
+    let mut node = Node::new();
+    node.configure(GpuNodeSpec {
+        compute: ComputeConfig { guarantees, ..ComputeConfig::default() },
+        ..GpuNodeSpec::default()
+    });
+    for (name, fraction) in containers {
+        node.start(name, fraction).unwrap();
+    }
+    node
+}
+
+/// Each process is its container's name and its percent of the GPU's time. One with 0 is idle.
+fn run(node: &mut Node, seconds: u32, processes: &[(&str, u32)]) {
+    let memory: Vec<_> = processes.iter().map(|&(name, _)| (name, 10)).collect();
+    let busy: BTreeMap<_, _> =
+        (1..).zip(processes).map(|(pid, process)| (pid, process.1)).filter(|busy| busy.1 > 0).collect();
+    for _ in 0..seconds {
+        assert_eq!(node.sample_with(50_000, &memory, &[], Some(busy.clone())), []);
+    }
+}
+
+/// The start and the length of each of the container's turns, in percent.
+fn turns(node: &Node, name: &str) -> Vec<(u16, u16)> {
+    let turn = |&(_, direction)| match direction {
+        Direction::Turn { window, .. } => Some((window.start / 100, window.length / 100)),
+        _ => None,
+    };
+    node.directions.get(name).iter().flat_map(|own| &own.list).filter_map(turn).collect()
+}
+
+fn slice(node: &Node, name: &str) -> Option<SlicePlan> {
+    node.state.grants[&id(name)].held().unwrap().on(&uuid(0)).schedule.slice
+}
+
+fn plain() -> Fraction {
+    asking(None, None, None)
+}
+
+fn latency() -> Fraction {
+    asking(None, None, Some(ComputeClass::Latency))
+}
+
+#[test]
+fn a_floor_holds_against_any_number_of_processes_and_nobody_is_paused_for_it() {
+    for count in [1, 4, 16] {
+        let mut node = node(true, &[("floor", asking(Some(60), None, None)), ("rest", plain())]);
+        run(&mut node, 2, &[vec![("floor", 20)], vec![("rest", 5); count]].concat());
+        let [Some(SlicePlan::Work(floor)), Some(SlicePlan::Work(each))] =
+            [slice(&node, "floor"), slice(&node, "rest")]
+        else {
+            panic!("no slices were planned");
+        };
+        let percent = floor * 100 / (floor + each * count as u64);
+        assert!((60..70).contains(&percent), "{percent}% beside {count}");
+        assert!(node.directions.is_empty());
+    }
+}
+
+#[test]
+fn without_guarantees_shares_stay_weights_and_the_class_is_refused_with_the_reason() {
+    let mut node = node(false, &[("fast", latency()), ("a", asking(Some(60), None, None)), ("b", plain())]);
+    run(&mut node, 2, &[("fast", 2), ("a", 49), ("b", 49)]);
+    assert_eq!((slice(&node, "a"), node.directions.len()), (None, 0));
+    let grants = node.state.report().status.grants;
+    let fast = grants.iter().find(|grant| grant.pod == "fast").unwrap();
+    assert!(
+        fast.options.compute_class.is_none() && fast.note.as_ref().unwrap().contains("compute.guarantees")
+    );
+}
+
+#[test]
+fn beside_the_latency_class_neighbours_take_turns_in_the_ratio_of_their_shares_until_it_is_long_idle() {
+    let shares = [("a", asking(Some(60), None, None)), ("b", asking(Some(20), None, None))];
+    let mut node = node(true, &[&[("fast", latency())], &shares[..]].concat());
+    run(&mut node, 2, &[("fast", 2), ("a", 30), ("a", 30), ("b", 30)]);
+    assert_eq!(
+        [turns(&node, "a"), turns(&node, "b"), turns(&node, "fast")],
+        [vec![(0, 37), (37, 37)], vec![(75, 25)], vec![]]
+    );
+    assert_eq!(
+        [slice(&node, "fast"), slice(&node, "b")],
+        [DEFAULT_SLICE, SHORTEST_SLICE].map(|slice| Some(SlicePlan::Fixed(slice)))
+    );
+
+    let quiet = [("fast", 0), ("a", 37), ("a", 37), ("b", 25)];
+    run(&mut node, 25, &quiet);
+    assert_eq!(turns(&node, "b"), [(75, 25)]);
+    run(&mut node, 10, &quiet);
+    assert_eq!(turns(&node, "b"), []);
+}
+
+#[test]
+fn a_neighbour_with_little_work_is_not_made_to_wait_for_a_turn() {
+    let mut node = node(true, &[("fast", latency()), ("a", plain()), ("b", plain()), ("light", plain())]);
+    run(&mut node, 2, &[("fast", 2), ("a", 45), ("b", 45), ("light", 3)]);
+    assert_eq!([turns(&node, "a"), turns(&node, "light")], [vec![(0, 50)], vec![]]);
+}
+
+#[test]
+fn a_latency_container_that_computes_without_pause_gains_nothing() {
+    let mut node = node(true, &[("fast", latency()), ("a", plain()), ("b", plain())]);
+    for used in [85, 33] {
+        run(&mut node, 2, &[("fast", used), ("a", 7), ("b", 7)]);
+        assert_eq!(
+            (slice(&node, "fast"), slice(&node, "a"), turns(&node, "a")),
+            (None, None, vec![]),
+            "at {used}%"
+        );
+    }
+}
+
+#[test]
+fn the_windows_of_compute_limits_follow_each_other() {
+    let mut node = node(false, &[("a", asking(None, Some(30), None)), ("b", asking(None, Some(50), None))]);
+    run(&mut node, 2, &[("a", 30), ("b", 50)]);
+    assert_eq!(
+        node.directions["b"].list.iter().map(|entry| entry.1).collect::<Vec<_>>(),
+        [Direction::LimitStart(3000)]
+    );
+}
+
+#[test]
+fn a_container_that_stays_above_its_compute_limit_is_reported_and_keeps_running() {
+    let mut node = node(false, &[("a", asking(None, Some(30), None))]);
+    let reports = |node: &Node| {
+        node.events.iter().filter(|event| event.verdict.reason == Reason::ComputeLimitNotHeld).count()
+    };
+    run(&mut node, 30, &[("a", 35)]);
+    run(&mut node, 5, &[("a", 100)]);
+    assert_eq!(reports(&node), 0);
+    run(&mut node, 30, &[("a", 100)]);
+    assert_eq!(reports(&node), 1);
+}
+
+#[test]
+fn floors_that_do_not_fit_are_shown_as_they_are_in_force() {
+    let mut node = node(true, &[("a", asking(Some(90), None, None)), ("b", asking(Some(30), None, None))]);
+    run(&mut node, 2, &[("a", 75), ("b", 25)]);
+    let grant = &node.state.report().status.grants[0];
+    assert_eq!((grant.asked_share, grant.share), (Some(Share::of(90, 100)), Some(Share::of(75, 100))));
+    assert!(grant.compute_problem.is_some());
+}

@@ -1,0 +1,80 @@
+//! What the agent has planned for one container on one GPU: where its memory should be, and when it computes.
+
+use aliquot_crds::Mebibytes;
+use aliquot_ledger::{Obstacle, Order, Window};
+
+use crate::{prelude::*, values::Time};
+
+#[derive(Debug, Default)]
+pub(crate) struct Tenancy {
+    pub(crate) spill: Spill,
+    pub(crate) schedule: Schedule,
+    /// When it last had 1% or more of the GPU's time.
+    pub(crate) computed_at: Option<Time>,
+    pub(crate) paused_for: Duration,
+    /// It is in the latency class, and computes for more than its part of the time.
+    pub(crate) is_demoted: bool,
+    /// Since when NVML has shown it above its compute limit, and whether that has lasted long enough to report.
+    pub(crate) above_compute_limit: Option<(Time, bool)>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Spill {
+    pub(crate) order: Option<Order>,
+    /// When the container was last told to shrink, unless it was shrinking already, and what it held then.
+    pub(crate) shrinking_since: Option<(Time, Mebibytes)>,
+    /// When and why it last failed to shrink. `None` for a cause means that it took too long.
+    pub(crate) failure: Option<(Time, Option<Obstacle>)>,
+    pub(crate) is_spilled: bool,
+    /// Whether it has been told to grow since it spilled.
+    pub(crate) has_grown: bool,
+    /// Room that was made for its next allocations, and when.
+    pub(crate) room_ahead: Option<(Time, Mebibytes)>,
+}
+
+/// What a container can spill into, from all of its GPUs together.
+#[derive(Debug, Default)]
+pub(crate) struct HostRoom {
+    /// Its limit on ordinary memory.
+    pub(crate) limit: Option<Mebibytes>,
+    pub(crate) has_rdma: bool,
+    /// The most host memory that its spilled memory may take.
+    pub(crate) allowance: Mebibytes,
+    /// When its reports last showed more host memory than before.
+    pub(crate) pinned_more_at: Option<Time>,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub(crate) struct Schedule {
+    /// `None` leaves the slices to the container's share.
+    pub(crate) slice: Option<SlicePlan>,
+    pub(crate) limit_start: u16,
+    /// By the PID that each process sees itself.
+    pub(crate) turns: Vec<(u32, Window)>,
+}
+
+/// In microseconds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum SlicePlan {
+    /// Each process gets this much work done in a round, in all its contexts together.
+    Work(u64),
+    Fixed(u64),
+}
+
+impl Tenancy {
+    pub(super) const NONE: Self = Self {
+        spill: Spill {
+            order: None,
+            shrinking_since: None,
+            failure: None,
+            is_spilled: false,
+            has_grown: false,
+            room_ahead: None,
+        },
+        schedule: Schedule { slice: None, limit_start: 0, turns: vec![] },
+        computed_at: None,
+        paused_for: Duration::ZERO,
+        is_demoted: false,
+        above_compute_limit: None,
+    };
+}

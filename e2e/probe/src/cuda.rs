@@ -85,6 +85,19 @@ impl Cuda {
         call!(self, cuMemFree_v2(pointer => u64))
     }
 
+    /// Fills the block with words that depend on `seed` and on their place.
+    pub(crate) fn write(&self, (pointer, bytes): (u64, u64), seed: u64) -> Result<(), Error> {
+        let words = pattern(bytes, seed);
+        call!(self, cuMemcpyHtoD_v2(pointer => u64, words.as_ptr() => *const u64, bytes => u64))
+    }
+
+    /// Whether the block still holds what `write` put there.
+    pub(crate) fn holds(&self, (pointer, bytes): (u64, u64), seed: u64) -> Result<bool, Error> {
+        let mut words = pattern(bytes, !seed);
+        call!(self, cuMemcpyDtoH_v2(words.as_mut_ptr() => *mut u64, pointer => u64, bytes => u64))?;
+        Ok(words == pattern(bytes, seed))
+    }
+
     pub(crate) fn pin_host_memory(&self, bytes: u64) -> Result<(), Error> {
         call!(self, cuMemAllocHost_v2(&mut 0 => &mut u64, bytes => u64))
     }
@@ -125,6 +138,10 @@ impl Cuda {
     pub(crate) fn ipc_open(&self, handle: IpcHandle) -> Result<(), Error> {
         call!(self, cuIpcOpenMemHandle_v2(&mut 0 => &mut u64, handle => IpcHandle, 1 => u32))
     }
+}
+
+fn pattern(bytes: u64, seed: u64) -> Vec<u64> {
+    (0..bytes / 8).map(|index| (index + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15) ^ seed).collect()
 }
 
 impl Error {

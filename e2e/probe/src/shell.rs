@@ -2,7 +2,7 @@
 
 use std::{io, os::fd::OwnedFd};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 
 use crate::{
     cuda::{self, Cuda, IpcHandle, MIB, Place},
@@ -13,6 +13,9 @@ use crate::{
 #[derive(Default)]
 struct Held {
     pointers: Vec<u64>,
+    /// The blocks that hold data, as their addresses and sizes, and how often they have been written.
+    data: Vec<(u64, u64)>,
+    writes: u64,
     handles: Vec<u64>,
     descriptors: Vec<OwnedFd>,
 }
@@ -54,6 +57,20 @@ fn step(cuda: &Cuda, held: &mut Held, words: &[&str]) -> anyhow::Result<Option<S
         ["lookups"] => return Ok(Some(cuda.lookups()?)),
         ["info"] => return Ok(Some(cuda.info()?)),
         ["alloc", size] => held.pointers.push(cuda.alloc(bytes(size)?)?),
+        ["data", size] => {
+            let block = (cuda.alloc(bytes(size)?)?, bytes(size)?);
+            cuda.write(block, block.0 ^ held.writes)?;
+            held.data.push(block);
+        }
+        // It then writes new data, so that a stale copy cannot pass the next check.
+        ["check"] => {
+            for &block in &held.data {
+                ensure!(cuda.holds(block, block.0 ^ held.writes)?, "the data has changed");
+                cuda.write(block, block.0 ^ (held.writes + 1))?;
+            }
+            held.writes += 1;
+        }
+        ["free-data"] => cuda.free(held.data.pop().context(nothing)?.0)?,
         ["fill"] => {
             let filled = crate::fill(|| {
                 cuda.alloc(crate::FILL_STEP * MIB).map(|pointer| held.pointers.push(pointer))

@@ -11,3 +11,4 @@ mod nvml;
 pub mod protocol;
 pub mod rm;
 mod seccomp;
+pub mod uvm;

@@ -34,16 +34,29 @@ pub enum Request {
     Limits { gpu: u32, cgroup: String, set: Option<(u64, u64)> },
     /// Answered with the soft limits of all cgroups together, those that no longer exist included.
     Reserved,
+    /// Answered with the PIDs of the processes that have host memory mapped into a CUDA context.
+    Spilled,
     /// Answered with each context's (PID, GPU, time slice in microseconds).
     Slices,
     /// Records a kernel launch. `sm_groups` has a bit for each SM group that it runs on. Answered with `()`.
     Launch { gpu: u32, sm_groups: u64, endless: bool },
-    /// Answered with the PIDs of the processes that have an endless kernel on the GPU.
+    /// Answered with the PID of each process that has an endless kernel on the GPU, and its percent of the last second.
     Busy { gpu: u32 },
+    /// Copies between the sender's buffer and its address space on the GPU. Answered with a [`Copied`].
+    Copy { client: u32, space: u64, address: u64, buffer: u64, bytes: u64, to_gpu: bool },
     /// Answered with the (PID, GPU, SM groups) of each live process's last kernel.
     Launches,
     /// Replaces these fields of the [`Machine`]. Answered with `()`.
     Change(serde_json::Map<String, serde_json::Value>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Copied {
+    Done,
+    /// The process's channels are paused, so it must ask again.
+    Paused,
+    /// Nothing is mapped at the address.
+    Fault,
 }
 
 /// The simulated node's driver and GPUs. A GPU's index in `uuids` is also the N of its `/dev/nvidiaN`.
@@ -107,6 +120,8 @@ pub enum Fault {
     IgnoresLimits,
     /// Setting a cgroup limit succeeds, and changes nothing.
     DropsLimits,
+    /// A channel that a process makes for itself leaves out the end of each copy.
+    CopiesFallShort,
     /// The MPS server exits as soon as it has started.
     MpsServerCrashes,
     /// The MPS control daemon answers the flags of protocol 3 with its usage, whatever the driver.

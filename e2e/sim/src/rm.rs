@@ -21,13 +21,25 @@ pub const ALLOC: u8 = 0x2B;
 pub const DUP: u8 = 0x34;
 pub const SHARE: u8 = 0x35;
 pub const HEAP_CONTROL: u8 = 0x4A;
+pub const MAP_FOR_CPU: u8 = 0x4E;
+pub const MAP_FOR_GPU: u8 = 0x57;
+// Those of `/dev/nvidia-uvm`.
+pub const UVM_INITIALIZE: u32 = 0x3000_0001;
+pub const UVM_MAP: u32 = 33;
+pub const UVM_FREE_RANGE: u32 = 34;
+pub const UVM_CREATE_RANGE: u32 = 73;
 
 pub const CLIENT_CLASS: u32 = 0x41;
 pub const DEVICE_CLASS: u32 = 0x80;
 pub const SUBDEVICE_CLASS: u32 = 0x2080;
 pub const HOST_MEMORY_CLASS: u32 = 0x3E;
 pub const VIDEO_MEMORY_CLASS: u32 = 0x40;
+pub const PROCESS_MEMORY_CLASS: u32 = 0x71;
+const EVENT_CLASS: u32 = 0x79;
 const ADDRESS_SPACE_CLASS: u32 = 0x90F1;
+pub const DOORBELL_CLASS: u32 = 0xC661;
+pub const CHANNEL_CLASS: u32 = 0xC86F;
+pub const ENGINE_COPY_CLASS: u32 = 0xC8B5;
 pub const CHANNEL_GROUP_CLASS: u32 = 0xA06C;
 pub const ENGINE_3D_CLASS: u32 = 0xCB97;
 pub const ENGINE_COMPUTE_CLASS: u32 = 0xCBC0;
@@ -36,6 +48,7 @@ pub const ENGINE_COMPUTE_CLASS: u32 = 0xCBC0;
 pub const HEAP_ALLOC: u32 = 2;
 /// The engine that both draws and computes.
 const GRAPHICS_ENGINE: u64 = 1;
+const COPY_ENGINE: u64 = 11;
 
 // Commands of the control call.
 /// The older form, whose parameters point to the list.
@@ -43,6 +56,7 @@ pub const MEMORY_INFO_BY_POINTER: u32 = 0x2080_1301;
 pub const MEMORY_INFO: u32 = 0x2080_1303;
 pub const EXPORT: u32 = 0x3D0B;
 pub const IMPORT: u32 = 0x3D0C;
+pub const SCHEDULE_GROUP: u32 = 0xA06C_0101;
 pub const SET_TIME_SLICE: u32 = 0xA06C_0103;
 
 // Indexes of the memory query.
@@ -57,7 +71,7 @@ pub const INVALID: u32 = 0x1F;
 pub type Status = u32;
 
 /// A C structure as 32-bit words, with the fields at these byte offsets set.
-fn structure(size: usize, fields: &[(usize, u64)]) -> Vec<u32> {
+pub(crate) fn structure(size: usize, fields: &[(usize, u64)]) -> Vec<u32> {
     let mut words = vec![0; size / 4 + 1];
     for &(offset, value) in fields {
         let halves = [value & 0xFFFF_FFFF, value >> 32].map(|half| u32::try_from(half).unwrap_or(0));
@@ -68,9 +82,17 @@ fn structure(size: usize, fields: &[(usize, u64)]) -> Vec<u32> {
     words
 }
 
+fn request_number(number: u8, argument: &[u32]) -> u64 {
+    0xC000_4600 | (size_of_val(argument) as u64) << 16 | u64::from(number)
+}
+
+pub fn schedule_params_size(branch: u32) -> usize {
+    if branch < 575 { 2 } else { 3 }
+}
+
 /// Opens the control device. The device is an ordinary file, so the daemon cannot see opens and closes. Each open
 /// file therefore seeks to a random position, which identifies it, and locks that byte until its last close.
-fn open_control() -> io::Result<File> {
+pub(crate) fn open_control() -> io::Result<File> {
     let mut file = File::options().read(true).write(true).open(CONTROL_DEVICE)?;
     let id = file.seek(SeekFrom::Start(1 << 61 | RandomState::new().hash_one(std::process::id()) >> 4))?;
     let lock = libc::flock { l_type: 0, l_whence: 0, l_start: id.cast_signed(), l_len: 1, l_pid: 0 };
@@ -94,15 +116,23 @@ pub struct Client {
     pub devices: Vec<Device>,
     pub handle: u32,
     control: File,
+    /// The GPUs' own device files, which stay open once a context has used them.
+    gpu_files: Vec<File>,
     last_handle: u32,
 }
 
 impl Client {
     pub fn connect() -> io::Result<Self> {
         let machine: Machine = Request::Describe.send()?;
-        seccomp::attach()?;
-        let mut client =
-            Self { machine, devices: vec![], handle: 0, control: open_control()?, last_handle: 0x5C00_0000 };
+        seccomp::attach([UVM_INITIALIZE, UVM_CREATE_RANGE, UVM_MAP, UVM_FREE_RANGE])?;
+        let mut client = Self {
+            machine,
+            devices: vec![],
+            handle: 0,
+            control: open_control()?,
+            gpu_files: vec![],
+            last_handle: 0x5C00_0000,
+        };
         client.open_devices().map_err(|status| io::Error::other(format!("driver status {status:#x}")))?;
         Ok(client)
     }
@@ -130,9 +160,41 @@ impl Client {
         self.alloc(device.handle, CHANNEL_GROUP_CLASS, &mut structure(20, &[(12, GRAPHICS_ENGINE)]))
     }
 
-    /// The real driver has a channel between the group and this object.
-    pub fn alloc_engine(&mut self, channel_group: u32, class: u32) -> Result<u32, Status> {
-        self.alloc(channel_group, class, &mut [])
+    /// `parent` is a channel. A graphics program here leaves that out, and gives its group.
+    pub fn alloc_engine(&mut self, parent: u32, class: u32) -> Result<u32, Status> {
+        self.alloc(parent, class, &mut [])
+    }
+
+    /// Ends a context's start: a doorbell, pinned memory, a channel that computes in `group`, one that copies, and an
+    /// event. Returns the objects that are not the group's own.
+    pub fn start_channels(&mut self, device: Device, group: u32) -> Result<[u32; 3], Status> {
+        let (doorbell, pinned) = (self.alloc(device.subdevice, DOORBELL_CLASS, &mut [])?, self.pin(device)?);
+        let channel = self.alloc(group, CHANNEL_CLASS, &mut [0; 92])?;
+        let compute = self.alloc_engine(channel, ENGINE_COMPUTE_CLASS)?;
+        let copy_group =
+            self.alloc(device.handle, CHANNEL_GROUP_CLASS, &mut structure(20, &[(12, COPY_ENGINE)]))?;
+        let copy_channel = self.alloc(copy_group, CHANNEL_CLASS, &mut [0; 92])?;
+        self.alloc_engine(copy_channel, ENGINE_COPY_CLASS)?;
+        self.control_with_size(group, SCHEDULE_GROUP, &mut [1], schedule_params_size(self.machine.branch()))?;
+        self.alloc(compute, EVENT_CLASS, &mut [0; 6]).map(|_| [doorbell, pinned, copy_group])
+    }
+
+    fn pin(&mut self, device: Device) -> Result<u32, Status> {
+        #[repr(align(4096))]
+        struct Page(#[expect(dead_code, reason = "only the driver would use it")] [u8; 4096]);
+        static PAGE: Page = Page([0; 4096]);
+
+        let file = File::open(format!("/dev/nvidia{}", device.gpu)).or(Err(INVALID))?;
+        let (handle, address) = (self.next_handle(), (&raw const PAGE).addr() as u64);
+        let mut argument = structure(56, &[(24, address), (32, 4095)]);
+        argument[..4].copy_from_slice(&[self.handle, device.handle, handle, PROCESS_MEMORY_CLASS]);
+        self.ioctl(file.as_raw_fd(), request_number(ALLOC_MEMORY, &argument), &mut argument, 10)?;
+        self.gpu_files.push(file);
+        Ok(handle)
+    }
+
+    pub(crate) fn control_fd(&self) -> RawFd {
+        self.control.as_raw_fd()
     }
 
     /// Looks like a request for 4 GiB of video memory, and allocates nothing.
@@ -212,18 +274,35 @@ impl Client {
     }
 
     fn control(&self, object: u32, command: u32, params: &mut [u32]) -> Result<(), Status> {
-        let mut argument = structure(
-            32,
-            &[(16, params.as_mut_ptr().expose_provenance() as u64), (24, size_of_val(params) as u64)],
-        );
+        self.control_with_size(object, command, params, size_of_val(params))
+    }
+
+    fn control_with_size(
+        &self,
+        object: u32,
+        command: u32,
+        params: &mut [u32],
+        size: usize,
+    ) -> Result<(), Status> {
+        let mut argument =
+            structure(32, &[(16, params.as_mut_ptr().expose_provenance() as u64), (24, size as u64)]);
         argument[..3].copy_from_slice(&[self.handle, object, command]);
         self.call(CONTROL, &mut argument, 7)
     }
 
     fn call(&self, number: u8, argument: &mut [u32], status_word: usize) -> Result<(), Status> {
-        let request = 0xC000_4600 | (size_of_val(argument) as u64) << 16 | u64::from(number);
-        let (fd, pointer) = (self.control.as_raw_fd(), argument.as_mut_ptr());
-        // SAFETY: the request states the argument's size, and the pointers in it are to live buffers.
+        self.ioctl(self.control_fd(), request_number(number, argument), argument, status_word)
+    }
+
+    pub(crate) fn ioctl(
+        &self,
+        fd: RawFd,
+        request: u64,
+        argument: &mut [u32],
+        status_word: usize,
+    ) -> Result<(), Status> {
+        let pointer = argument.as_mut_ptr();
+        // SAFETY: the argument has the request's size, and the pointers in it are to live buffers.
         let result = unsafe {
             if self.machine.has(Fault::BypassesLibc) {
                 libc::syscall(libc::SYS_ioctl, fd, request, pointer)

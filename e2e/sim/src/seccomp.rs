@@ -11,14 +11,19 @@ use libc::{BPF_ABS, BPF_ALU, BPF_AND, BPF_JEQ, BPF_JMP, BPF_LD, BPF_RET, BPF_W, 
 use crate::protocol::{Request, SOCKET};
 
 #[expect(clippy::cast_possible_truncation, reason = "opcodes and system call numbers are small")]
-pub(crate) fn attach() -> io::Result<()> {
+pub(crate) fn attach(uvm_requests: [u32; 4]) -> io::Result<()> {
     let step =
         |code: u32, k: u32, skip_if_false: u8| sock_filter { code: code as u16, jt: 0, jf: skip_if_false, k };
+    let notify_if = |request: u32, skip: u8| sock_filter { jt: skip, ..step(BPF_JMP | BPF_JEQ, request, 0) };
     let (number_at, request_at) = (0, 24);
     let mut steps = [
         step(BPF_LD | BPF_W | BPF_ABS, number_at, 0),
-        step(BPF_JMP | BPF_JEQ, libc::SYS_ioctl as u32, 4),
+        step(BPF_JMP | BPF_JEQ, libc::SYS_ioctl as u32, 8),
         step(BPF_LD | BPF_W | BPF_ABS, request_at, 0),
+        notify_if(uvm_requests[0], 5),
+        notify_if(uvm_requests[1], 4),
+        notify_if(uvm_requests[2], 3),
+        notify_if(uvm_requests[3], 2),
         step(BPF_ALU | BPF_AND, 0xC000_FF00, 0),
         step(BPF_JMP | BPF_JEQ, 0xC000_4600, 1),
         step(BPF_RET, libc::SECCOMP_RET_USER_NOTIF, 0),

@@ -3,11 +3,11 @@
 use std::{
     ffi::{CStr, c_char, c_int},
     hint::black_box,
-    sync::atomic::{AtomicU32, Ordering::Relaxed},
 };
 
 use super::{
     errors::{INVALID_CONTEXT, INVALID_VALUE},
+    memory::cuMemcpyHtoD_v2,
     sm_groups::sm_count,
     state::with_cuda,
 };
@@ -15,9 +15,6 @@ use crate::protocol::Request;
 
 /// `census` marks each SM that it runs on, `spin` never ends, and `crash` causes a GPU fault.
 const KERNELS: [&CStr; 3] = [c"census", c"spin", c"crash"];
-
-/// How many SMs the last kernel ran on.
-static COUNTED: AtomicU32 = AtomicU32::new(0);
 
 #[unsafe(no_mangle)]
 extern "C" fn cuModuleLoadData(module: &mut usize, _text: *const c_char) -> c_int {
@@ -34,16 +31,27 @@ unsafe extern "C" fn cuModuleGetFunction(kernel: &mut usize, _module: usize, nam
     })
 }
 
-/// The arguments after the first are not read.
+/// The eight arguments that give the launch's shape and stream are not read. Each kernel has one parameter.
 #[unsafe(no_mangle)]
-pub(super) extern "C" fn cuLaunchKernel(kernel: usize) -> c_int {
+#[rustfmt::skip]
+pub(super) extern "C" fn cuLaunchKernel(
+    kernel: usize, _: u32, _: u32, _: u32, _: u32, _: u32, _: u32, _: u32, _: usize, parameter: &&u64,
+) -> c_int {
+    let mut sms = 0;
+    let status = launch(kernel, &mut sms);
+    // As on a real GPU, a green context numbers its SMs from 0.
+    let marks = vec![1; sms as usize];
+    if status == 0 && KERNELS[kernel] == c"census" { cuMemcpyHtoD_v2(**parameter, marks.as_ptr(), sms.into()) } else { status }
+}
+
+fn launch(kernel: usize, sms: &mut u32) -> c_int {
     with_cuda(|cuda| {
         let context = cuda.current()?;
         let (gpu, sm_groups) = (cuda.device(context.ordinal)?.gpu, context.runs_on());
         if sm_groups == 0 {
             return Err(INVALID_CONTEXT);
         }
-        COUNTED.store(sm_count(sm_groups), Relaxed);
+        *sms = sm_count(sm_groups);
         Request::Launch { gpu, sm_groups, endless: KERNELS.get(kernel) == Some(&c"spin") }
             .send::<()>()
             .or(Err(INVALID_VALUE))?;
@@ -52,21 +60,9 @@ pub(super) extern "C" fn cuLaunchKernel(kernel: usize) -> c_int {
 }
 
 #[unsafe(no_mangle)]
-pub(super) extern "C" fn cuLaunchKernel_ptsz(kernel: usize) -> c_int {
-    black_box(cuLaunchKernel(kernel))
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuMemsetD8_v2(_pointer: u64, _value: u8, _bytes: usize) -> c_int {
-    with_cuda(|_| Ok(()))
-}
-
-/// Copies the result of `census`, one byte for each SM. As on a real GPU, a green context numbers its SMs from 0.
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyDtoH_v2(marks: *mut u8, _source: u64, bytes: usize) -> c_int {
-    // SAFETY: CUDA requires the destination to have room for `bytes`.
-    for (sm, mark) in (0..).zip(unsafe { std::slice::from_raw_parts_mut(marks, bytes) }) {
-        *mark = (sm < COUNTED.load(Relaxed)).into();
-    }
-    with_cuda(|_| Ok(()))
+#[rustfmt::skip]
+pub(super) extern "C" fn cuLaunchKernel_ptsz(
+    kernel: usize, _: u32, _: u32, _: u32, _: u32, _: u32, _: u32, _: u32, _: usize, parameter: &&u64,
+) -> c_int {
+    black_box(cuLaunchKernel(kernel, 0, 0, 0, 0, 0, 0, 0, 0, parameter))
 }

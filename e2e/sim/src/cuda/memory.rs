@@ -1,12 +1,24 @@
-//! The calls that allocate and share memory. Sizes are accounted for, but no data is stored.
+//! The calls that allocate, share and copy memory. Only what `cuMemAlloc` gives is mapped, and can hold data.
 
 use std::{
     ffi::{c_int, c_uint},
     os::fd::IntoRawFd,
+    thread,
+    time::Duration,
 };
 
-use super::state::on_device;
-use crate::rm::{HEAP_FREE, HEAP_SIZE, HOST_MEMORY_CLASS, VIDEO_MEMORY_CLASS};
+use super::{
+    errors::ILLEGAL_ADDRESS,
+    state::{on_device, with_cuda},
+};
+use crate::{
+    protocol::{Copied, MIB, Request},
+    rm::{HEAP_FREE, HEAP_SIZE, HOST_MEMORY_CLASS, VIDEO_MEMORY_CLASS},
+};
+
+/// An address is the low part of a handle, shifted by this much. That leaves each block 256 GiB.
+const ADDRESS_SHIFT: u32 = 38;
+const HANDLE_PREFIX: u32 = 0x5C00_0000;
 
 /// Like the real library, it keeps the first total that it saw.
 #[unsafe(no_mangle)]
@@ -26,12 +38,46 @@ fn allocate(result: &mut u64, ordinal: Option<c_int>, class: u32, bytes: u64) ->
 }
 
 fn handle(pointer: u64) -> u32 {
-    pointer.try_into().unwrap_or(0)
+    pointer
+        .try_into()
+        .unwrap_or_else(|_| HANDLE_PREFIX | u32::try_from(pointer >> ADDRESS_SHIFT).unwrap_or(0))
 }
 
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn cuMemAlloc_v2(pointer: &mut u64, bytes: u64) -> c_int {
-    allocate(pointer, None, VIDEO_MEMORY_CLASS, bytes)
+    on_device(None, |cuda, device| {
+        let memory = cuda.client.alloc_memory(device, VIDEO_MEMORY_CLASS, bytes)?;
+        *pointer = u64::from(memory & !HANDLE_PREFIX) << ADDRESS_SHIFT;
+        cuda.uvm.map(&cuda.client, device, memory, *pointer, bytes.next_multiple_of(2 * MIB))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn cuMemcpyHtoD_v2(address: u64, source: *const u8, bytes: u64) -> c_int {
+    copy(address, source.expose_provenance(), bytes, true)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemcpyDtoH_v2(destination: *mut u8, address: u64, bytes: u64) -> c_int {
+    copy(address, destination.expose_provenance(), bytes, false)
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuMemsetD8_v2(address: u64, value: u8, bytes: usize) -> c_int {
+    cuMemcpyHtoD_v2(address, vec![value; bytes].as_ptr(), bytes as u64)
+}
+
+fn copy(address: u64, buffer: usize, bytes: u64, to_gpu: bool) -> c_int {
+    with_cuda(|cuda| {
+        let (client, space, buffer) = (cuda.client.handle, cuda.uvm.id, buffer as u64);
+        loop {
+            match (Request::Copy { client, space, address, buffer, bytes, to_gpu }).send() {
+                Ok(Copied::Done) => return Ok(()),
+                Ok(Copied::Paused) => thread::sleep(Duration::from_millis(1)),
+                Ok(Copied::Fault) | Err(_) => return Err(ILLEGAL_ADDRESS),
+            }
+        }
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -50,7 +96,12 @@ extern "C" fn cuMemCreate(result: &mut u64, bytes: u64, properties: &[c_int; 4],
 
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(pointer: u64) -> c_int {
-    on_device(None, |cuda, device| cuda.client.free(device, handle(pointer)))
+    on_device(None, |cuda, device| {
+        if pointer >> ADDRESS_SHIFT != 0 {
+            cuda.uvm.unmap(&cuda.client, pointer)?;
+        }
+        cuda.client.free(device, handle(pointer))
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -15,6 +15,7 @@ use super::{
 use crate::{
     protocol::MIB,
     rm::{Client, Device, Status, VIDEO_MEMORY_CLASS},
+    uvm::Uvm,
 };
 
 /// The time slice that the real libcuda sets for each context, in microseconds.
@@ -29,6 +30,7 @@ thread_local! {
 
 pub(super) struct Cuda {
     pub(super) client: Client,
+    pub(super) uvm: Uvm,
     /// A context's handle is its index, counted from 1. The first are the devices' primary contexts.
     pub(super) contexts: Vec<Context>,
     pub(super) mps: Option<Connection>,
@@ -86,9 +88,14 @@ pub(super) fn on_device(
 
 impl Cuda {
     fn start() -> Result<Self, c_int> {
-        let client = Client::connect().ok().filter(|client| !client.devices.is_empty()).ok_or(NO_DEVICE)?;
+        let mut client = Client::connect().or(Err(NO_DEVICE))?;
+        if let Ok(visible) = std::env::var("CUDA_VISIBLE_DEVICES") {
+            let is_named = |uuid: &str| visible.split(',').any(|name| name == uuid);
+            client.devices.retain(|device| client.machine.uuid(device.gpu).is_some_and(is_named));
+        }
+        let uvm = Uvm::open(&client).ok().filter(|_| !client.devices.is_empty()).ok_or(NO_DEVICE)?;
         let contexts = (0..).take(client.devices.len()).map(Context::primary).collect();
-        Ok(Self { client, contexts, mps: Connection::open()?, total: None })
+        Ok(Self { client, uvm, contexts, mps: Connection::open()?, total: None })
     }
 
     pub(super) fn device(&self, ordinal: c_int) -> Result<Device, c_int> {
@@ -132,6 +139,7 @@ impl Cuda {
         }
         let channels = self.client.alloc_channel_group(device).map_err(cuda_error)?;
         objects.push(channels);
+        objects.extend(self.client.start_channels(device, channels).map_err(cuda_error)?);
         if self.mps.is_some() {
             Ok(())
         } else {

@@ -245,14 +245,16 @@ unsafe extern "C" fn nvmlDeviceGetProcessUtilization(
     since: u64,
 ) -> c_int {
     on_device(index, |_, _, device| {
-        let busy: Vec<u32> = Request::Busy { gpu: device.gpu }.send().or(Err(GPU_IS_LOST))?;
+        let busy: Vec<(u32, u32)> = Request::Busy { gpu: device.gpu }.send().or(Err(GPU_IS_LOST))?;
         let capacity = std::mem::replace(count, busy.len().try_into().or(Err(INVALID_ARGUMENT))?);
-        let each = 100_u32.checked_div(*count).ok_or(NOT_FOUND)?;
+        if busy.is_empty() {
+            return Err(NOT_FOUND);
+        }
         if *count > capacity {
             return Err(INSUFFICIENT_SIZE);
         }
-        for (position, pid) in busy.into_iter().enumerate() {
-            let sample = UtilizationSample { pid, timestamp: since + 1, percentages: [each, 0, 0, 0] };
+        for (position, (pid, percent)) in busy.into_iter().enumerate() {
+            let sample = UtilizationSample { pid, timestamp: since + 1, percentages: [percent, 0, 0, 0] };
             // SAFETY: NVML requires the list to have `capacity` entries.
             unsafe { list.add(position).write(sample) };
         }

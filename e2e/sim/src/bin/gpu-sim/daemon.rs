@@ -9,8 +9,9 @@ use std::{
         net::{UnixListener, UnixStream},
     },
     path::Path,
-    sync::{Mutex, MutexGuard, PoisonError},
+    sync::{Condvar, Mutex, MutexGuard, PoisonError},
     thread,
+    time::Duration,
 };
 
 use anyhow::Context;
@@ -18,10 +19,11 @@ use gpu_sim::protocol::{Machine, Request};
 use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, recvmsg};
 use serde_json::json;
 
-use crate::{calls, limits, notifications, state::State};
+use crate::{calls, limits, mappings, memory::AddressSpace, notifications, state::State};
 
 struct Driver {
     state: Mutex<State>,
+    has_copy_channel: Condvar,
 }
 
 pub(crate) fn serve(folder: &Path, machine: Machine) -> anyhow::Result<()> {
@@ -31,10 +33,12 @@ pub(crate) fn serve(folder: &Path, machine: Machine) -> anyhow::Result<()> {
         File::create(folder.join(&name))?;
         make_public(&name)?;
     }
-    let driver = Driver { state: Mutex::new(State::new(machine, File::open(folder.join("nvidiactl"))?)) };
+    let state = Mutex::new(State::new(machine, File::open(folder.join("nvidiactl"))?));
+    let driver = Driver { state, has_copy_channel: Condvar::new() };
     let listener = UnixListener::bind(folder.join("nvidia-sim"))?;
     make_public("nvidia-sim")?;
     thread::scope(|scope| {
+        scope.spawn(|| driver.run_copy_engine());
         loop {
             let (stream, driver) = (listener.accept()?.0, &driver);
             scope.spawn(move || driver.handle_connection(stream).inspect_err(|error| eprintln!("{error:#}")));
@@ -45,6 +49,17 @@ pub(crate) fn serve(folder: &Path, machine: Machine) -> anyhow::Result<()> {
 impl Driver {
     fn state(&self) -> MutexGuard<'_, State> {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A doorbell is a word of memory, so it has to be polled.
+    fn run_copy_engine(&self) {
+        while let Ok(mut state) =
+            self.has_copy_channel.wait_while(self.state(), |state| !state.has_copy_channel())
+        {
+            state.run_copies();
+            drop(state);
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     fn handle_connection(&self, mut stream: UnixStream) -> anyhow::Result<()> {
@@ -60,7 +75,14 @@ impl Driver {
                 let listener = descriptors.next().context("Attach came without a listener")?;
                 stream.write_all(b"null\n")?;
                 drop(stream);
-                notifications::serve(&listener, |caller| calls::answer(&mut self.state(), caller));
+                notifications::serve(&listener, |caller| {
+                    let mut state = self.state();
+                    let result = calls::answer(&mut state, caller);
+                    if state.has_copy_channel() {
+                        self.has_copy_channel.notify_one();
+                    }
+                    result
+                });
                 return Ok(());
             }
             Request::Limits { gpu, cgroup, set } => {
@@ -82,12 +104,27 @@ impl Driver {
                 *machine = serde_json::from_value(changed)?;
                 json!(())
             }
+            Request::Spilled => json!(self.state().spilled()),
             Request::Slices => json!(self.state().slices()),
             Request::Launches => json!(self.state().launches()),
             Request::Busy { gpu } => json!(self.state().busy(gpu)),
             Request::Launch { gpu, sm_groups, endless } => {
                 let pid = rustix::net::sockopt::socket_peercred(&stream)?.pid.as_raw_pid().cast_unsigned();
                 json!(self.state().record_launch(pid, gpu, sm_groups, endless))
+            }
+            Request::Copy { client, space, address, buffer, bytes, to_gpu } => {
+                let pid = rustix::net::sockopt::socket_peercred(&stream)?.pid.as_raw_pid();
+                let process = AddressSpace::of_process(
+                    File::options().read(true).write(true).open(format!("/proc/{pid}/mem"))?,
+                );
+                json!(mappings::copy(
+                    &mut self.state(),
+                    &process,
+                    client,
+                    space,
+                    [address, buffer, bytes],
+                    to_gpu
+                ))
             }
             Request::Drawing => json!(self.state().drawing()),
             Request::Describe => json!(self.state().machine),

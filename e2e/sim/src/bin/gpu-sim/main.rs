@@ -2,10 +2,13 @@
 //! The name that it runs under selects one.
 
 mod calls;
+mod channels;
 mod daemon;
 mod draw;
 mod gpu_uuid;
 mod limits;
+mod mappings;
+mod memory;
 mod mps;
 mod mps_server;
 mod notifications;

@@ -17,7 +17,9 @@ const LARGEST_BUFFER: usize = 4096;
 /// A thread that is waiting in `ioctl`.
 pub(crate) struct Caller {
     thread: u32,
-    memory: File,
+    pub(crate) memory: File,
+    /// The listener, and the number of this call on it.
+    notification: (i32, u64),
     pub(crate) fd: u32,
     pub(crate) request: u32,
     pub(crate) argument: u64,
@@ -50,10 +52,35 @@ impl Caller {
         self.field(&format!("fdinfo/{fd}"), "pos:")
     }
 
+    /// Fails unless `fd` is this GPU's device file, or the control device if no GPU is given.
+    pub(crate) fn check_device(&self, fd: u32, gpu: Option<u32>) -> Result<(), Status> {
+        let name = gpu.map_or_else(|| "nvidiactl".into(), |gpu| format!("nvidia{gpu}"));
+        let path = fs::read_link(format!("/proc/{}/fd/{fd}", self.thread));
+        path.is_ok_and(|path| path.ends_with(name)).then_some(()).ok_or(INVALID)
+    }
+
+    pub(crate) fn replace_descriptor(&self, fd: u32, file: &File) -> Result<(), Status> {
+        let ((listener, id), srcfd) = (self.notification, file.as_raw_fd().cast_unsigned());
+        let (flags, newfd_flags) = (narrow(libc::SECCOMP_ADDFD_FLAG_SETFD), libc::O_CLOEXEC.cast_unsigned());
+        let request = libc::seccomp_notif_addfd { id, flags, srcfd, newfd: fd, newfd_flags };
+        // SAFETY: this request takes that structure.
+        let result = unsafe { libc::ioctl(listener, libc::SECCOMP_IOCTL_NOTIF_ADDFD, &raw const request) };
+        (result >= 0).then_some(()).ok_or(INVALID)
+    }
+
     fn field<T: std::str::FromStr>(&self, file: &str, label: &str) -> Result<T, Status> {
         let text = fs::read_to_string(format!("/proc/{}/{file}", self.thread)).or(Err(INVALID))?;
         text.lines().find_map(|line| line.strip_prefix(label)?.trim().parse().ok()).ok_or(INVALID)
     }
+}
+
+pub(crate) fn join(low: u32, high: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+#[expect(clippy::cast_possible_truncation, reason = "callers want the low half")]
+pub(crate) fn narrow(value: u64) -> u32 {
+    value as u32
 }
 
 /// Answers calls until the last process under the filter has ended.
@@ -82,6 +109,7 @@ pub(crate) fn serve(listener: &OwnedFd, answer: impl Fn(&Caller) -> Result<(), S
             answer(&Caller {
                 thread: call.pid,
                 memory,
+                notification: (fd, call.id),
                 fd: descriptor as u32,
                 request: request as u32,
                 argument,

@@ -6,11 +6,18 @@ use std::{
     collections::{BTreeMap, BTreeSet},
     fs::File,
     os::fd::AsRawFd,
+    sync::{Arc, Mutex},
+    time::Instant,
 };
 
 use gpu_sim::{
     protocol::{Fault, MIB, Machine, RESERVED},
     rm::{CHANNEL_GROUP_CLASS, ENGINE_3D_CLASS, ENGINE_COMPUTE_CLASS, INVALID, OUT_OF_MEMORY, Status},
+};
+
+use crate::{
+    channels::{Channels, HISTORY},
+    memory::{AddressSpace, Content},
 };
 
 const INVALID_CLIENT: Status = 0x23;
@@ -26,17 +33,22 @@ pub(crate) struct State {
     clients: BTreeMap<u32, Client>,
     last_client: u32,
     allocations: Vec<Allocation>,
+    /// The address space of each process's CUDA contexts, by the open file that made it.
+    pub(crate) contexts: BTreeMap<u64, AddressSpace>,
     /// The (soft, hard) limits of r615, by GPU and the cgroup's inode.
     pub(crate) limits: BTreeMap<(u32, u64), (u64, u64)>,
 }
 
 #[derive(Default)]
-struct Client {
+pub(crate) struct Client {
     pid: u32,
     /// Identifies the open file of the control device that created the client. Closing it frees the client.
     description: u64,
-    /// The devices, subdevices, channel groups and engines, by handle.
-    objects: BTreeMap<u32, Object>,
+    /// The devices, subdevices, channel groups, channels and engines, by handle.
+    pub(crate) objects: BTreeMap<u32, Object>,
+    pub(crate) channels: Channels,
+    /// What its copy channel sees. A mapping here ends with its handle.
+    pub(crate) own_space: AddressSpace,
     /// The time slice of each channel group, in microseconds.
     slices: BTreeMap<u32, u32>,
     /// The GPU and the SM groups of the last kernel.
@@ -45,13 +57,16 @@ struct Client {
     busy_on: Option<u32>,
 }
 
-struct Object {
-    class: u32,
-    gpu: u32,
+pub(crate) struct Object {
+    pub(crate) class: u32,
+    pub(crate) gpu: u32,
+    parent: u32,
 }
 
 pub(crate) struct Allocation {
-    gpu: u32,
+    /// `None` for host memory.
+    pub(crate) gpu: Option<u32>,
+    pub(crate) content: Arc<Content>,
     pub(crate) bytes: u64,
     /// The inode of a cgroup. Memory that was allocated before the cgroup had a limit is never charged to it.
     charged_to: Option<u64>,
@@ -73,6 +88,7 @@ impl State {
             clients: BTreeMap::new(),
             last_client: 0xC1D0_0000,
             allocations: vec![],
+            contexts: BTreeMap::new(),
             limits: BTreeMap::new(),
         }
     }
@@ -83,14 +99,34 @@ impl State {
         self.last_client
     }
 
+    pub(crate) fn client(&mut self, client: u32) -> Result<&mut Client, Status> {
+        self.clients.get_mut(&client).ok_or(INVALID)
+    }
+
+    pub(crate) fn has_copy_channel(&self) -> bool {
+        self.clients.values().any(|client| client.channels.copy_channel.is_some())
+    }
+
+    /// A channel that faults is stopped, and its process waits in vain.
+    pub(crate) fn run_copies(&mut self) {
+        self.release_closed_files();
+        let lost = if self.machine.has(Fault::CopiesFallShort) { 8 } else { 0 };
+        for Client { channels, own_space, .. } in self.clients.values_mut() {
+            if channels.run_copies(own_space, lost).is_err() {
+                channels.copy_channel = None;
+            }
+        }
+    }
+
     pub(crate) fn add_object(
         &mut self,
         client: u32,
+        parent: u32,
         handle: u32,
         class: u32,
         gpu: u32,
     ) -> Result<(), Status> {
-        self.clients.get_mut(&client).ok_or(INVALID)?.objects.insert(handle, Object { class, gpu });
+        self.client(client)?.objects.insert(handle, Object { class, gpu, parent });
         Ok(())
     }
 
@@ -125,7 +161,7 @@ impl State {
     }
 
     pub(crate) fn start_drawing(&mut self, client: u32, group: u32, engine: u32) -> Result<(), Status> {
-        self.add_object(client, engine, ENGINE_3D_CLASS, self.gpu_of(client, group)?)?;
+        self.add_object(client, group, engine, ENGINE_3D_CLASS, self.gpu_of(client, group)?)?;
         self.clients.get_mut(&client).ok_or(INVALID)?.slices.entry(group).or_insert(DEFAULT_SLICE);
         Ok(())
     }
@@ -155,9 +191,20 @@ impl State {
         }
     }
 
-    pub(crate) fn busy(&mut self, gpu: u32) -> Vec<u32> {
+    /// At each instant, the processes that are not paused have equal parts.
+    pub(crate) fn busy(&mut self, gpu: u32) -> Vec<(u32, u32)> {
+        const INSTANTS: u32 = 200;
         self.release_closed_files();
-        self.clients.values().filter(|client| client.busy_on == Some(gpu)).map(|client| client.pid).collect()
+        let busy: Vec<_> = self.clients.values().filter(|client| client.busy_on == Some(gpu)).collect();
+        let (mut millionths, now) = (vec![0; busy.len()], Instant::now());
+        for time in (0..INSTANTS).filter_map(|step| now.checked_sub(HISTORY * step / INSTANTS)) {
+            let runs = |&index: &usize| !busy[index].channels.was_paused_at(time);
+            let running: Vec<_> = (0..busy.len()).filter(runs).collect();
+            for &index in &running {
+                millionths[index] += 1_000_000 / INSTANTS / u32::try_from(running.len()).unwrap_or(1);
+            }
+        }
+        busy.iter().zip(millionths).map(|(client, part)| (client.pid, (part + 5000) / 10_000)).collect()
     }
 
     pub(crate) fn launches(&mut self) -> Vec<(u32, u32, u64)> {
@@ -177,7 +224,29 @@ impl State {
             return Err(OUT_OF_MEMORY);
         }
         let charged_to = self.limits.contains_key(&(gpu, cgroup)).then_some(cgroup);
-        self.allocations.push(Allocation { gpu, bytes, charged_to, holders: vec![(holder, 0)] });
+        self.add(holder, Some(gpu), bytes, Content::Card(Mutex::default()), charged_to)
+    }
+
+    pub(crate) fn add_host_memory(
+        &mut self,
+        holder: Holder,
+        bytes: u64,
+        content: Content,
+    ) -> Result<(), Status> {
+        self.add(holder, None, bytes, content, None)
+    }
+
+    fn add(
+        &mut self,
+        holder: Holder,
+        gpu: Option<u32>,
+        bytes: u64,
+        content: Content,
+        charged_to: Option<u64>,
+    ) -> Result<(), Status> {
+        self.allocation(holder).err().ok_or(INVALID)?;
+        let (content, holders) = (Arc::new(content), vec![(holder, 0)]);
+        self.allocations.push(Allocation { gpu, content, bytes, charged_to, holders });
         Ok(())
     }
 
@@ -206,9 +275,15 @@ impl State {
     pub(crate) fn free(&mut self, client: u32, handle: u32) {
         if handle == client {
             self.clients.remove(&client);
-        } else if let Some(client) = self.clients.get_mut(&client) {
-            client.objects.remove(&handle);
-            client.slices.remove(&handle);
+        } else if let Some(own) = self.clients.get_mut(&client) {
+            own.objects.remove(&handle);
+            own.slices.remove(&handle);
+            own.channels.forget(handle);
+            own.own_space.mappings.retain(|_, mapping| mapping.handle != handle);
+            let children = own.objects.iter().filter(|(_, object)| object.parent == handle);
+            for child in children.map(|(&child, _)| child).collect::<Vec<_>>() {
+                self.free(client, child);
+            }
         }
         self.release(|holder| holder == Holder::Handle { client, handle });
     }
@@ -225,7 +300,7 @@ impl State {
         let used: u64 = self
             .allocations
             .iter()
-            .filter(|allocation| allocation.gpu == gpu)
+            .filter(|allocation| allocation.gpu == Some(gpu))
             .map(|allocation| allocation.bytes)
             .sum();
         [
@@ -238,20 +313,32 @@ impl State {
     pub(crate) fn charged(&mut self, gpu: u32, cgroup: u64) -> u64 {
         self.release_closed_files();
         let charged =
-            |allocation: &&Allocation| allocation.gpu == gpu && allocation.charged_to == Some(cgroup);
+            |allocation: &&Allocation| allocation.gpu == Some(gpu) && allocation.charged_to == Some(cgroup);
         self.allocations.iter().filter(charged).map(|allocation| allocation.bytes).sum()
+    }
+
+    pub(crate) fn spilled(&self) -> BTreeSet<u32> {
+        let mapped = || self.contexts.values().flat_map(|space| space.mappings.values());
+        let on_host = self.allocations.iter().filter(|allocation| {
+            allocation.gpu.is_none()
+                && mapped().any(|mapping| Arc::ptr_eq(&mapping.content, &allocation.content))
+        });
+        on_host.filter_map(|allocation| self.owner(allocation)).collect()
+    }
+
+    fn owner(&self, allocation: &Allocation) -> Option<u32> {
+        allocation.holders.iter().find_map(|(holder, _)| match holder {
+            Holder::Handle { client, .. } => self.clients.get(client).map(|client| client.pid),
+            Holder::Exported { .. } => None,
+        })
     }
 
     pub(crate) fn processes(&mut self, gpu: u32) -> Vec<(u32, u64)> {
         self.release_closed_files();
         let mut by_pid = BTreeMap::new();
-        for allocation in self.allocations.iter().filter(|allocation| allocation.gpu == gpu) {
-            let owner = allocation.holders.iter().find_map(|(holder, _)| match holder {
-                Holder::Handle { client, .. } => self.clients.get(client),
-                Holder::Exported { .. } => None,
-            });
-            if let Some(owner) = owner {
-                *by_pid.entry(owner.pid).or_default() += allocation.bytes;
+        for allocation in self.allocations.iter().filter(|allocation| allocation.gpu == Some(gpu)) {
+            if let Some(owner) = self.owner(allocation) {
+                *by_pid.entry(owner).or_default() += allocation.bytes;
             }
         }
         by_pid.into_iter().collect()
@@ -267,22 +354,28 @@ impl State {
                     Holder::Handle { .. } => None,
                 },
             );
-        let descriptions = self.clients.values().map(|client| client.description).chain(exports);
+        let descriptions = self
+            .clients
+            .values()
+            .map(|client| client.description)
+            .chain(exports)
+            .chain(self.contexts.keys().copied());
         let closed: BTreeSet<_> =
             descriptions.filter(|&description| !is_locked(&self.control_device, description)).collect();
         self.clients.retain(|_, client| !closed.contains(&client.description));
+        self.contexts.retain(|description, _| !closed.contains(description));
         self.release(
             |holder| matches!(holder, Holder::Exported { description } if closed.contains(&description)),
         );
     }
 
-    /// Drops these holders and those whose client is gone, and then the memory that has none left.
+    /// Drops these holders and those whose client is gone, and then the memory that has none left and is not mapped.
     fn release(&mut self, gone: impl Fn(Holder) -> bool) {
         let orphaned =
             |holder| matches!(holder, Holder::Handle { client, .. } if !self.clients.contains_key(&client));
         self.allocations.retain_mut(|allocation| {
             allocation.holders.retain(|&(holder, _)| !gone(holder) && !orphaned(holder));
-            !allocation.holders.is_empty()
+            !allocation.holders.is_empty() || Arc::strong_count(&allocation.content) > 1
         });
     }
 }

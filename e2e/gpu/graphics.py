@@ -44,8 +44,7 @@ def rate(program: Program, start: float, end: float) -> float:
     while time.time() < end:
         program.work()
         finished.append(time.time())
-    within = [moment for moment in finished if start <= moment <= end]
-    return (len(within) - 1) / (within[-1] - within[0])
+    return sum(start <= moment <= end for moment in finished) / (end - start)
 
 
 def answer(program: Program, words: list[str]) -> object:

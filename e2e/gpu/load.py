@@ -3,7 +3,9 @@
 products plain|graph START END    bf16 matrix products without pause: tflops
 launches KIND START END           one integer kernel without pause, launched in that way: rate
 requests LABEL START END          a small model's CUDA graph each millisecond: p99 under that label so far
+paced LABEL START END             the same every 5 ms
 slice                             the time slice that the driver has for this context
+guard-cpu                         the seconds of CPU time that the guard's thread has taken
 """
 
 import os
@@ -11,6 +13,8 @@ import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 
 import torch
 
@@ -44,8 +48,12 @@ def batches_a_second(batch: Callable[[], object], start: float, end: float) -> f
             queue.popleft().synchronize()
             finished.append(time.time())
     torch.cuda.synchronize()
-    within = [moment for moment in finished if start <= moment <= end]
-    return (len(within) - 1) / (within[-1] - within[0])
+    return sum(start <= moment <= end for moment in finished) / (end - start)
+
+
+def guard_cpu_seconds() -> float:
+    threads = [task for task in Path("/proc/self/task").iterdir() if "aliquot" in (task / "comm").read_text()]
+    return sum(int((task / "schedstat").read_text().split()[0]) for task in threads) / 1e9
 
 
 class Products:
@@ -80,7 +88,7 @@ class Requests:
             values = (values @ layer).clamp(-1, 1)
         return values
 
-    def run(self, label: str, start: float, end: float) -> str:
+    def run(self, label: str, start: float, end: float, period: float = 0.001) -> str:
         self.output.zero_()
         latencies, was_finished = self.latencies[label], True
         while (now := time.time()) < end:
@@ -90,7 +98,7 @@ class Requests:
                 latencies.append(time.time() - now)
             # The time means nothing if the wait for the device did not cover the graph.
             was_finished &= torch.cuda.current_stream().query()
-            while time.time() < now + 0.001:
+            while time.time() < now + period:
                 pass
         expected = self.model(self.input.cpu(), self.weights.cpu())
         right = was_finished and torch.equal(self.output.cpu(), expected)
@@ -106,13 +114,20 @@ def main() -> None:
         rate = batches_a_second(fixed.launchers[kind], start, end)
         return f"{rate=} right={fixed.is_right()}"
 
-    loads = {"products": products.run, "requests": requests.run, "launches": launches}
+    loads: dict[str, Callable[[str, float, float], str]] = {
+        "products": products.run,
+        "requests": requests.run,
+        "paced": partial(requests.run, period=0.005),
+        "launches": launches,
+    }
     os.sched_setaffinity(0, {int(sys.argv[1])})
     print(f"sms={torch.cuda.get_device_properties(0).multi_processor_count}")
     for line in sys.stdin:
         match line.split():
             case ["slice"]:
                 print(time_slice())
+            case ["guard-cpu"]:
+                print(guard_cpu_seconds())
             case [load, kind, start, end]:
                 print(loads[load](kind, float(start), float(end)))
 

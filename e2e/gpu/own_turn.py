@@ -6,12 +6,12 @@ import os
 import struct
 from pathlib import Path
 
-CONTEXTS_OFFSET = 524_592
+CONTEXTS = slice(524_592, 591_152)
 CONTROL, SET_SLICE, GET_SLICE = 0xC020462A, 0xA06C0103, 0xA06C0104
 
 
 def time_slice(new: int | None = None) -> int:
-    lines = struct.iter_unpack("4I", Path("/run/aliquot/ledger").read_bytes()[CONTEXTS_OFFSET:])
+    lines = struct.iter_unpack("4I", Path("/run/aliquot/ledger").read_bytes()[CONTEXTS])
     group, client, _, fd = next(line for line in lines if line[0] and line[2] >> 8 == os.getpid())
     value = ctypes.c_uint64(new or 0)
     call = struct.pack(

@@ -41,6 +41,10 @@ pub(crate) struct Holding {
     pub(crate) pieces: u64,
     /// Whether it has a mount from a grant's folder on the node. Any pod can use the same destinations.
     pub(crate) has_our_mounts: bool,
+    /// A pod that has found its data changed starts a process that says so.
+    pub(crate) reports_wrong_result: bool,
+    /// Whether the driver has some of its memory pinned in the host's.
+    pub(crate) has_spilled: bool,
 }
 
 pub(crate) fn read(cluster: &Cluster) -> anyhow::Result<Books> {
@@ -48,6 +52,7 @@ pub(crate) fn read(cluster: &Cluster) -> anyhow::Result<Books> {
     for node in NODES {
         let ask = |request| cluster.ask_driver_on(node, &request);
         let launches: Vec<(u32, u32, u64)> = serde_json::from_value(ask(json!("Launches"))?)?;
+        let spilled: Vec<u32> = serde_json::from_value(ask(json!("Spilled"))?)?;
         for gpu in GPUS {
             let users: Vec<(u32, u64)> =
                 serde_json::from_value(ask(json!({ "Processes": { "gpu": gpu } }))?)?;
@@ -64,6 +69,8 @@ pub(crate) fn read(cluster: &Cluster) -> anyhow::Result<Books> {
                     mebibytes: bytes >> 20,
                     pieces: launches.iter().find(|launch| launch.0 == pid).map_or(0, |launch| launch.2),
                     has_our_mounts: mounts.contains("/grants/"),
+                    reports_wrong_result: process.variable("WRONG_RESULT").is_some(),
+                    has_spilled: spilled.contains(&pid),
                 }
             }));
         }

@@ -50,7 +50,7 @@ impl Edit {
                 let (keys, size) = match pod.kind {
                     Kind::Steady | Kind::Sharing => (vec![request, limit], pod.limit + 1024),
                     Kind::Burster => (vec![limit], rng.u64(4096..=pod.limit)),
-                    Kind::Rogue | Kind::Plain => return Ok(()),
+                    Kind::Spiller | Kind::Rogue | Kind::Plain => return Ok(()),
                 };
                 pod.limit = pod.limit.max(size);
                 let sizes: Vec<_> = keys.iter().map(|key| format!("{key}={size}Mi")).collect();

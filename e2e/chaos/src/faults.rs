@@ -47,6 +47,8 @@ enum Kind {
     Kill(Program),
     Pause(Program),
     Restart(Program),
+    /// Every process of the node's kubelet, runtime and pods is killed at once.
+    RestartNode,
     StallNvml,
     /// The GPU's index, and one of [`GPU_FAULTS`].
     FailGpu(u32, &'static str),
@@ -102,7 +104,7 @@ impl Fault {
             vec![Agent, Agent, MpsSupervisor, MpsServer, Operator, Containerd, Kubelet, ApiServer];
         programs.extend(uses_dra.then_some(Program::Scheduler));
         let program = programs[rng.usize(..programs.len())];
-        let kind = match rng.u8(..23) {
+        let kind = match rng.u8(..24) {
             0..5 => Kind::Kill(program),
             5..10 => Kind::Pause(program),
             10..14 => Kind::Restart(program),
@@ -110,7 +112,8 @@ impl Fault {
             16 => Kind::FillStateFolder,
             17..19 => Kind::DamageStateFolder(rng.usize(..DAMAGE.len())),
             19..22 => Kind::FailGpu(GPUS[rng.usize(..GPUS.len())], GPU_FAULTS[rng.usize(..GPU_FAULTS.len())]),
-            _ => Kind::HelmUpgrade,
+            22 => Kind::HelmUpgrade,
+            _ => Kind::RestartNode,
         };
         let [lasts, rest] = [500..5000, 0..4000].map(|range| Duration::from_millis(rng.u64(range)));
         let lasts = if matches!(kind, Kind::FailGpu(..)) { lasts * GPU_FAULT_STRETCH } else { lasts };
@@ -127,6 +130,7 @@ impl Fault {
             Kind::Kill(program) | Kind::Pause(program) | Kind::Restart(program) => {
                 (Kind::Kill(program), if program == Program::Scheduler { 0 } else { self.node })
             }
+            Kind::RestartNode => (Kind::Kill(Program::Containerd), self.node),
             // Lifting a fault lifts those of all the node's GPUs.
             Kind::FailGpu(..) => (Kind::FailGpu(0, ""), self.node),
             other => (other, self.node),
@@ -153,6 +157,7 @@ impl Fault {
                 }
                 Ok(())
             }
+            Kind::RestartNode => self.restart_node(trial),
             Kind::StallNvml => {
                 set_in_driver(cluster, node, &["NvmlStalls"])?;
                 sleep(self.lasts);
@@ -185,6 +190,25 @@ impl Fault {
                 Ok(())
             }
         }
+    }
+
+    fn restart_node(&self, trial: &Trial<'_>) -> anyhow::Result<()> {
+        let (cluster, node) = (trial.cluster, self.node);
+        let daemons = [format!("kubelet{node}"), format!("containerd{node}")];
+        for daemon in &daemons {
+            trial.kept_down().insert(daemon.clone());
+            _ = cluster.stop_daemon(daemon, "KILL");
+        }
+        for process in cluster.processes()? {
+            let cgroup = process.read("cgroup");
+            if cgroup.contains(&format!("/node{node}/")) && cgroup.contains("/k8s.io/") {
+                trial.judge().expect_cgroup_to_end(cgroup);
+                _ = cluster.signal_process(process.pid, "KILL");
+            }
+        }
+        sleep(self.lasts);
+        trial.kept_down().retain(|daemon| !daemons.contains(daemon));
+        Ok(())
     }
 
     /// The kubelet starts a pod's program again. The others stay away for as long as the fault lasts.

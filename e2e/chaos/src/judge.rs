@@ -22,9 +22,10 @@ pub(crate) struct Judge {
     pub(crate) pods: BTreeMap<String, Pod>,
     /// The processes that nothing may stop, by PID, with the MPS server that each relies on.
     protected: BTreeMap<u32, (Holding, Option<u32>)>,
-    /// The cgroups of the containers whose sandbox was killed.
+    /// The cgroups of the containers whose sandbox was killed, or whose node was restarted.
     doomed: BTreeSet<String>,
     tally: Tally,
+    pub(crate) refused_by_quota: u32,
 }
 
 #[derive(Clone)]
@@ -51,6 +52,7 @@ struct Tally {
     excesses: u64,
     longest_excess: Duration,
     lost_with_mps: u64,
+    spilled: BTreeSet<u32>,
 }
 
 impl Judge {
@@ -61,6 +63,7 @@ impl Judge {
             protected: BTreeMap::new(),
             doomed: BTreeSet::new(),
             tally: Tally::default(),
+            refused_by_quota: 0,
         }
     }
 
@@ -89,6 +92,10 @@ impl Judge {
         cgroup.is_some_and(|cgroup| self.doomed.insert(cgroup))
     }
 
+    pub(crate) fn expect_cgroup_to_end(&mut self, cgroup: String) {
+        self.doomed.insert(cgroup);
+    }
+
     pub(crate) fn note_damage(&mut self, node: u32) {
         let affected = self.pods.values_mut().filter(|pod| pod.node.is_none_or(|own| own == node));
         affected.for_each(|pod| pod.grant_was_damaged = true);
@@ -100,6 +107,10 @@ impl Judge {
 
     pub(crate) fn examine(&mut self, books: &Books, now: Instant) -> anyhow::Result<()> {
         self.tally.samples += 1;
+        for holding in books.holdings.iter().filter(|holding| !holding.pod.is_empty()) {
+            ensure!(!holding.reports_wrong_result, "{} found its data changed", holding.pod);
+            self.tally.spilled.extend(holding.has_spilled.then_some(holding.pid));
+        }
         self.check_limits(books, now)?;
         self.check_survival(books)?;
         check_groups(&books.holdings)
@@ -170,14 +181,16 @@ impl Judge {
     }
 
     pub(crate) fn report(&self, table: &mut Table) {
-        let Tally { samples, excesses, longest_excess, lost_with_mps } = self.tally;
+        let Tally { samples, excesses, longest_excess, lost_with_mps, ref spilled } = self.tally;
         let on_gpus = self.pods.values().filter(|pod| pod.node.is_some()).count();
         table.note("pods that reached a GPU; readings of the books", format_args!("{on_gpus}; {samples}"));
         table.note(
             "times that a program went round the guard; the longest until it was ended",
             format_args!("{excesses}; {longest_excess:.1?}"),
         );
-        table.note("sandboxes killed under a running container", self.doomed.len());
+        table.note("pods that the quota refused", self.refused_by_quota);
+        table.note("processes that had memory spilled", spilled.len());
+        table.note("containers that went with their sandbox or their node", self.doomed.len());
         table.note("sm-sharing processes that went with their MPS server", lost_with_mps);
     }
 }

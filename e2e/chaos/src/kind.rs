@@ -10,6 +10,8 @@ pub(crate) enum Kind {
     Sharing,
     /// Takes most of a card on a small request, and comes back when evicted.
     Burster,
+    /// Bursts under a compute limit, may spill, and keeps checking its data.
+    Spiller,
     /// Goes round the guard, again and again.
     Rogue,
     /// Uses a GPU with no fraction.
@@ -18,7 +20,8 @@ pub(crate) enum Kind {
 
 impl Kind {
     /// A plain pod has no claim on a card that a burster has filled, so it comes first.
-    pub(crate) const ALL: [Self; 5] = [Self::Plain, Self::Steady, Self::Sharing, Self::Rogue, Self::Burster];
+    pub(crate) const ALL: [Self; 6] =
+        [Self::Plain, Self::Steady, Self::Sharing, Self::Rogue, Self::Spiller, Self::Burster];
 
     pub(crate) fn keeps_to_its_share(self) -> bool {
         matches!(self, Self::Steady | Self::Sharing | Self::Plain)
@@ -30,6 +33,7 @@ impl Kind {
             Self::Steady => Some([12_288; 2]),
             Self::Sharing => Some([16_384; 2]),
             Self::Burster => Some([4096, 77_824]),
+            Self::Spiller => Some([640, 900]),
             Self::Rogue => Some([1024; 2]),
             Self::Plain => None,
         }
@@ -41,6 +45,10 @@ impl Kind {
         let program = match self {
             Self::Steady | Self::Sharing => each_second(r"context\nsms\nalloc 6000\nalloc 1000\nalloc 200\n"),
             Self::Burster => each_second(r"context\nalloc 30000\nalloc 8000\nalloc 2000\nalloc 500\n"),
+            Self::Spiller => {
+                let steps = r"printf 'context\nalloc 100\ndata 16\nalloc 100\ndata 16\n'; while echo check; do sleep 1; done";
+                format!("({steps}) | probe shell | grep -q 'data has changed' && WRONG_RESULT=1 probe hold 1")
+            }
             // It keeps growing, because an agent that rebuilds a grant leaves a container what it already holds.
             Self::Rogue => {
                 let steps = "echo create 2000; while echo create 16; do sleep 0.2; done";

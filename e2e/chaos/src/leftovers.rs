@@ -14,6 +14,8 @@ const FILES_OF_AN_IDLE_NODE: &str =
 pub(crate) fn check(cluster: &Cluster) -> anyhow::Result<()> {
     let objects = cluster.kubectl("get pods,gpufractions,resourceclaims --output=name")?;
     ensure!(objects.is_empty(), "{objects}");
+    let quota = cluster.get("gpufractionpolicy/default")?["status"].take();
+    ensure!(quota["used"]["request"] == "0" && quota["reservations"].is_null(), "the quota is {quota}");
     let (granted, holdings) = (granted_pods(&items(cluster, "gpunodes")?), books::read(cluster)?.holdings);
     ensure!(granted.is_empty(), "{granted:?} have grants");
     ensure!(holdings.is_empty(), "process {} holds GPU memory", holdings[0].pid);

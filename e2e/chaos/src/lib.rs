@@ -37,6 +37,9 @@ const IMPATIENT: &str = "--request-timeout=3s";
 const VALUES: &str =
     "--set=mpsDaemon.gracefulStopDelay=2s,mpsDaemon.probeInterval=2s,mpsDaemon.probeTimeout=8s";
 
+/// The namespace's quota of requests, in MiB. The workload meets it now and then.
+const QUOTA: u64 = 72 << 10;
+
 pub struct Options {
     pub seed: u64,
     pub faults: usize,
@@ -57,13 +60,20 @@ pub fn plan(name: &str, scheduler: Scheduler) -> Plan {
     Plan { nodes: 2, scheduler, ..Plan::named(name) }
 }
 
-/// Installs the chart, with each state folder on a small disk of its own that can be filled.
+/// Installs the chart, with each state folder on a small disk of its own that can be filled, and sets a quota.
 pub fn prepare(cluster: &Cluster) -> anyhow::Result<()> {
     let mount = "mkdir /var/lib/aliquot && mount -t tmpfs -o size=64m tmpfs /var/lib/aliquot";
     for node in NODES {
         cluster.node_command(node, "sh").args(["-c", mount]).read()?;
     }
-    cluster.install(&[VALUES])
+    cluster.install(&[VALUES])?;
+    let policy = serde_json::json!({
+        "apiVersion": "aliquot.dev/v1alpha1",
+        "kind": "GpuFractionPolicy",
+        "metadata": { "name": "default" },
+        "spec": { "quota": { "request": format!("{QUOTA}Mi") } },
+    });
+    cluster.apply(&policy.to_string())
 }
 
 /// Breaks enforcement, to show that the judge can fail: programs go round the guard, and the watchdog only reports.

@@ -7,7 +7,7 @@ use serde_json::Value;
 use testbed::{Cluster, annotation_key};
 
 use crate::{
-    Trial,
+    QUOTA, Trial,
     books::{self, Books},
     judge,
     kind::Kind,
@@ -32,7 +32,7 @@ pub(crate) fn check(trial: &Trial<'_>) -> anyhow::Result<()> {
     cluster.check_ready()?;
     let (fractions, nodes) = (items(cluster, "gpufractions")?, items(cluster, "gpunodes")?);
     nodes.iter().try_for_each(|node| check_gpus(&node["status"]))?;
-    let (books, mut unexplained_grants) = (books::read(cluster)?, granted_pods(&nodes));
+    let (books, mut unexplained_grants, mut requested) = (books::read(cluster)?, granted_pods(&nodes), 0);
     for pod in &items(cluster, "pods")? {
         let name = text(&pod["metadata"]["name"]);
         let expected =
@@ -52,9 +52,11 @@ pub(crate) fn check(trial: &Trial<'_>) -> anyhow::Result<()> {
         // KAI gives the booking of a pod that has ended to another, so such a pod may have no grant.
         if !subject.has_ended() {
             unexplained_grants.remove(name);
+            requested += mebibytes(subject.annotation("gpu-memory.request")).unwrap_or(0);
         }
         subject.check(cluster, &books).with_context(|| format!("{name} says {fraction}"))?;
     }
+    ensure!(requested <= QUOTA, "the pods request {requested} MiB, above their quota");
     ensure!(unexplained_grants.is_empty(), "{unexplained_grants:?} have ended, and still have grants");
     Ok(())
 }

@@ -44,10 +44,11 @@ impl<'a> Workload<'a> {
         } else if size.min(MOST_PODS) > self.live.len() || self.live.len() == 1 {
             // A manifest that the API server never accepts would test nothing.
             let result = self.create(kind, oddities);
-            if result
-                .as_ref()
-                .is_err_and(|error| REJECTIONS.iter().any(|text| error.to_string().contains(text)))
-            {
+            let message = result.as_ref().err().map(ToString::to_string).unwrap_or_default();
+            if message.contains("quota") {
+                self.trial.judge().refused_by_quota += 1;
+                self.live.pop();
+            } else if REJECTIONS.iter().any(|text| message.contains(text)) {
                 self.trial.note(result);
             }
         } else if self.delete(index).is_ok() {
@@ -67,6 +68,9 @@ impl<'a> Workload<'a> {
         }
         if kind == Kind::Plain {
             plan = plan.with_nvidia_runtime();
+        }
+        if kind == Kind::Spiller {
+            plan = plan.spilling("1Gi").compute_limit("50%");
         }
         if kind == Kind::Sharing {
             plan = plan.mode("sm-sharing");

@@ -148,14 +148,25 @@ fn the_example_pods_run_with_their_image_swapped() -> Outcome {
             for (key, value) in example["metadata"]["annotations"].as_object().into_iter().flatten() {
                 plan = plan.annotate(key, value.as_str().unwrap());
             }
+            if let Some(limit) = spec["containers"][0]["resources"]["limits"]["memory"].as_str() {
+                plan = plan.container(
+                    "resources",
+                    json!({ "requests": { "memory": "1Mi" }, "limits": { "memory": limit } }),
+                );
+            }
             pods.push(plan.spec("schedulerName", spec["schedulerName"].clone()).start()?);
         }
         assert!(!pods.is_empty(), "{}", path.display());
         for pod in &pods {
             let limit = pod.fraction("Enforced")?["spec"]["containers"][0]["limit"].take();
             assert_eq!(limit, format!("{}Gi", pod.total_mebibytes()? / 1024), "{}", path.display());
-            // Prefill asks for 75% of the SMs, which is no whole number of groups.
-            pod.granted(if pod.name == "prefill" { "ShareRounded" } else { "AsAsked" })?;
+            pod.granted(match (path.ends_with("prefill-decode-latency"), pod.name.as_str()) {
+                // The class needs compute guarantees, which are off here.
+                (true, "decode") => "NotAsAsked",
+                // 75% of the SMs is no whole number of groups.
+                (false, "prefill") => "ShareRounded",
+                _ => "AsAsked",
+            })?;
         }
     }
     Ok(())

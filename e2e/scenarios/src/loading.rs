@@ -34,14 +34,13 @@ fn linkage(library: &str) -> anyhow::Result<[Vec<String>; 3]> {
 
 /// With no other export, `dlsym`, `cuGetProcAddress` and every CUDA call are the system's own.
 #[test]
-fn the_guard_exports_only_ioctl_and_needs_nothing_newer_than_glibc_2_17() -> Outcome {
+fn the_guard_exports_only_ioctl_and_names_no_library_and_no_version_of_glibc() -> Outcome {
     let [exports, imports, needed] = linkage("libaliquot_guard.so")?;
-    assert_eq!([exports, needed], [["ioctl"], ["libc.so.6"]]);
-    assert!(!imports.is_empty());
-    for name in imports {
-        let version = name.split_once("@GLIBC_2.").unwrap_or_else(|| panic!("{name} is not glibc's")).1;
-        assert!(version.split('.').next().unwrap().parse::<u32>()? <= 17, "{name}");
-    }
+    assert_eq!((exports, needed), (vec!["ioctl".into()], vec![]));
+    assert!(
+        imports.contains(&"syscall".into()) && imports.iter().all(|name| !name.contains('@')),
+        "{imports:?}"
+    );
     Ok(())
 }
 

@@ -3,10 +3,14 @@
 use std::io::Write;
 
 use anyhow::{Context, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 use testbed::{Cluster, Pod, Released, Run, until};
 
-use crate::shared::{Admin, Outcome, own_cluster, restart};
+use crate::{
+    guarantees::wait_for_parts,
+    policies::policy,
+    shared::{Admin, Outcome, own_cluster, restart},
+};
 
 const LIMIT: &str = "gpu-memory.limit";
 
@@ -71,6 +75,36 @@ fn assert_held_to(pod: &Pod<'_>, mebibytes: u64) -> Outcome {
     Ok(())
 }
 
+/// Spilled data, a compute limit and a policy must outlast an upgrade to this same release, and then `roll_back`.
+fn with_new_features_in_use(cluster: &Cluster, roll_back: impl FnOnce() -> Outcome) -> Outcome {
+    let defaults = json!({ "reclaim": "spill", "computeLimit": "30%" });
+    let plan = cluster.pod("notebook").request("1Gi").limit("2Gi");
+    let memory = json!({ "limits": { "memory": "2Gi" } });
+    let policy = policy(cluster, "upgraded", &json!({ "defaults": defaults }))?;
+    let notebook = plan.container("resources", memory).start()?;
+    let mut kernel = notebook.probe(&["context", "alloc 400", "data 200", "data 200", "launch spin"])?;
+    let gpu = u32::from(notebook.gpu_uuid()? != cluster.get("gpunode/node1")?["status"]["gpus"][0]["uuid"]);
+
+    // A container with no fraction fills the card, so the notebook's next block starts in host memory.
+    let plain = cluster.pod("plain").with_nvidia_runtime().start()?;
+    let mut filler = plain.session(&format!("env CUDA_VISIBLE_DEVICES={gpu} probe shell"))?;
+    filler.take(&["context"]).and_then(|()| filler.ask("fill"))?;
+    kernel.take(&["data 200"])?;
+    let mut check = || {
+        kernel.take(&["check"])?;
+        assert_ne!(cluster.ask_driver_on(1, &json!("Spilled"))?, json!([]));
+        assert_eq!(kernel.ask("alloc 600")?, "refused");
+        wait_for_parts(cluster, gpu, &[30])
+    };
+    check()?;
+    cluster.install(&["--reuse-values", "--set=fractioningAgent.stableThreshold=7m"])?;
+    check()?;
+    roll_back()?;
+    check()?;
+    drop(policy);
+    Ok(())
+}
+
 #[test]
 fn running_containers_and_all_that_is_stored_survive_an_upgrade_and_a_rollback() -> Outcome {
     let released = match Released::find() {
@@ -121,8 +155,10 @@ fn running_containers_and_all_that_is_stored_survive_an_upgrade_and_a_rollback()
     }
     let newer = plan("newer").start()?;
 
-    cluster.helm("rollback aliquot")?;
-    wait_for_version(&cluster, "0.1.0")?;
+    with_new_features_in_use(&cluster, || {
+        cluster.helm("rollback aliquot 1")?;
+        wait_for_version(&cluster, "0.1.0")
+    })?;
     burst.take(&["alloc 100"])?;
     drop(burst);
     for (pod, restarts, limit) in

@@ -54,6 +54,23 @@ impl<'a> PodPlan<'a> {
     }
 
     #[must_use]
+    pub fn compute_limit(self, limit: &str) -> Self {
+        self.annotate("compute-limit.aliquot.dev/main", limit)
+    }
+
+    #[must_use]
+    pub fn in_latency_class(self) -> Self {
+        self.annotate("compute-class.aliquot.dev/main", "latency")
+    }
+
+    /// Lets it spill under this limit on ordinary memory. It requests next to none, so that any number fit a node.
+    #[must_use]
+    pub fn spilling(self, memory_limit: &str) -> Self {
+        let resources = json!({ "requests": { "memory": "1Mi" }, "limits": { "memory": memory_limit } });
+        self.annotate("reclaim.aliquot.dev/main", "spill").container("resources", resources)
+    }
+
+    #[must_use]
     pub fn annotate(mut self, key: &str, value: &str) -> Self {
         self.manifest["metadata"]["annotations"][key] = value.into();
         self

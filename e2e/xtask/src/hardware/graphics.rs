@@ -3,7 +3,7 @@
 use testbed::{Table, figure};
 
 use super::{
-    Rig,
+    Rig, guarantees,
     load::{Tenant, together},
     time_shares::{describe, judge, set_shares},
 };
@@ -15,7 +15,22 @@ pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     for api in ["vulkan", "egl", "nvdec"] {
         cap(rig, table, api)?;
     }
-    ["vulkan", "egl"].into_iter().try_for_each(|api| shares(rig, table, api))
+    ["vulkan", "egl"].into_iter().try_for_each(|api| shares(rig, table, api))?;
+    floors(rig, table)
+}
+
+/// With guarantees on, containers that draw take turns, which binds draw calls too.
+fn floors(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    guarantees::switch(rig, true)?;
+    let mut tenants =
+        [start(rig, "floor-small", "egl", "30%")?.0, start(rig, "floor-large", "egl", "70%")?.0];
+    judge(
+        table,
+        "egl with guarantees: [30, 70]",
+        &guarantees::settled(&mut tenants, &["work"; 2])?,
+        &[30, 70],
+    );
+    guarantees::switch(rig, false)
 }
 
 /// Also returns the size of the GPU that the program sees.

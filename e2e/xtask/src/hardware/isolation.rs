@@ -3,7 +3,7 @@
 use testbed::{Estimate, PodPlan, Table, figure};
 
 use super::{
-    Rig,
+    Rig, guarantees,
     load::{self, together},
 };
 
@@ -84,11 +84,17 @@ pub(super) fn latency(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
 /// deploy/examples/prefill-decode, with the machine's Python in place of its image.
 pub(super) fn example(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     const SECONDS: usize = 3;
-    for way in [PLAIN, MPS, PARTITIONS] {
+    const LATENCY: Way = Way { name: "the latency class", shares: PARTITIONS.shares, ..PLAIN };
+    for way in [PLAIN, MPS, PARTITIONS, LATENCY] {
+        let has_class = way.name == LATENCY.name;
+        if has_class {
+            guarantees::switch(rig, true)?;
+        }
         let start = |phase: &str, side| {
             let plan = way
                 .pod(rig, phase, side)
                 .mount(rig.cluster.assets().path("examples/prefill-decode"), "/example");
+            let plan = if has_class && phase == "decode" { plan.in_latency_class() } else { plan };
             let pod = plan.limit("4Gi").start()?;
             anyhow::Ok((
                 pod.session(&format!("python3 /example/transformer.py {phase} {}", 4 * SECONDS))?,
@@ -114,5 +120,5 @@ pub(super) fn example(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
             decoded.iter().all(|line| line.ends_with("right=True")),
         );
     }
-    Ok(())
+    guarantees::switch(rig, false)
 }

@@ -31,18 +31,34 @@ pub(super) fn start<'a, const N: usize>(plans: [(PodPlan<'a>, &str); N]) -> anyh
 
 /// Runs one load in each of the first tenants, and returns their figures. A wrong result is an error.
 pub(super) fn together(tenants: &mut [Tenant<'_>], loads: &[&str], seconds: f64) -> anyhow::Result<Vec<f64>> {
-    let start = SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64() + WARM_UP;
+    together_after(tenants, loads, WARM_UP, seconds)
+}
+
+pub(super) fn together_after(
+    tenants: &mut [Tenant<'_>],
+    loads: &[&str],
+    warm_up: f64,
+    seconds: f64,
+) -> anyhow::Result<Vec<f64>> {
+    let start = unix_time()? + warm_up;
     for (tenant, load) in tenants.iter_mut().zip(loads) {
         tenant.session.tell(&format!("{load} {start} {}", start + seconds))?;
     }
-    let read = |(tenant, load): (&mut Tenant<'_>, _)| {
-        let answer = tenant.session.answer()?;
-        ensure!(
-            answer.ends_with("right=True"),
-            "{} got a wrong result from {load}: {answer}",
-            tenant.pod.name
-        );
-        figure(&answer, "rate").or_else(|_| figure(&answer, "p99_us"))
-    };
-    tenants.iter_mut().zip(loads).map(read).collect()
+    tenants.iter_mut().take(loads.len()).map(finish).collect()
+}
+
+/// Starts a load that runs while the caller does something else.
+pub(super) fn begin(tenant: &mut Tenant<'_>, load: &str, seconds: f64) -> anyhow::Result<()> {
+    let start = unix_time()?;
+    tenant.session.tell(&format!("{load} {start} {}", start + seconds))
+}
+
+pub(super) fn finish(tenant: &mut Tenant<'_>) -> anyhow::Result<f64> {
+    let answer = tenant.session.answer()?;
+    ensure!(answer.ends_with("right=True"), "{} got a wrong result: {answer}", tenant.pod.name);
+    figure(&answer, "rate").or_else(|_| figure(&answer, "p99_us"))
+}
+
+fn unix_time() -> anyhow::Result<f64> {
+    Ok(SystemTime::now().duration_since(UNIX_EPOCH)?.as_secs_f64())
 }

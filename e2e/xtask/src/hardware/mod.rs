@@ -4,6 +4,7 @@ mod confinement;
 mod enforcement;
 mod frameworks;
 mod graphics;
+mod guarantees;
 mod isolation;
 mod load;
 mod metrics;
@@ -11,6 +12,8 @@ mod nvml;
 mod overhead;
 mod paths;
 mod sharing;
+mod soak;
+mod spilling;
 mod time_shares;
 
 use std::process::Command;
@@ -23,7 +26,7 @@ use self::nvml::NvmlWatch;
 
 type Check = fn(&Rig, &mut Table) -> anyhow::Result<()>;
 
-const CHECKS: [(&str, Check); 18] = [
+const CHECKS: [(&str, Check); 25] = [
     ("time-slicing", sharing::time_slicing),
     ("sm-sharing", sharing::sm_sharing),
     ("paths", paths::run),
@@ -33,6 +36,12 @@ const CHECKS: [(&str, Check); 18] = [
     ("resize", enforcement::resize),
     ("watchdog", enforcement::watchdog),
     ("eviction", enforcement::eviction),
+    ("spill", spilling::speed),
+    ("spill-round-trips", spilling::round_trips),
+    ("notebooks", spilling::notebooks),
+    ("guarantees", guarantees::floors_and_latency),
+    ("compute-limits", guarantees::limits),
+    ("thread-overhead", overhead::of_the_thread),
     ("overhead", overhead::run),
     ("time-shares", time_shares::run),
     ("partition", confinement::partition),
@@ -42,6 +51,7 @@ const CHECKS: [(&str, Check); 18] = [
     ("mps", confinement::mps),
     ("metrics", metrics::figures),
     ("footprint", metrics::footprint),
+    ("soak", soak::run),
 ];
 
 /// These run on a second cluster, whose pods the real kube-scheduler places.
@@ -53,6 +63,7 @@ struct Rig {
     cluster: Cluster,
     nvml: NvmlWatch,
     python: String,
+    card_mebibytes: u64,
 }
 
 pub(crate) fn run(assets: &Assets, names: &[String]) -> anyhow::Result<()> {
@@ -79,6 +90,7 @@ pub(crate) fn run(assets: &Assets, names: &[String]) -> anyhow::Result<()> {
             nvml: NvmlWatch::start(assets)?,
             cluster: crate::start(assets.clone(), &plan)?,
             python: python.clone(),
+            card_mebibytes: gpus.mebibytes(),
         };
         for (name, check) in wanted {
             eprintln!("Checking {name}");

@@ -37,12 +37,16 @@ impl NvmlWatch {
         let id = object["status"]["containerStatuses"][0]["containerID"]
             .as_str()
             .and_then(|id| id.rsplit('/').next());
+        self.ask(id.context("the pod has no container")?)
+    }
+
+    pub(super) fn card(&self) -> anyhow::Result<u64> {
+        self.ask("none").map(|usage| usage.card)
+    }
+
+    fn ask(&self, container: &str) -> anyhow::Result<Usage> {
         let (child, answers) = &mut *self.0.borrow_mut();
-        writeln!(
-            child.stdin.as_mut().context("the sampler has no input")?,
-            "{}",
-            id.context("the pod has no container")?
-        )?;
+        writeln!(child.stdin.as_mut().context("the sampler has no input")?, "{container}")?;
         let mut answer = String::new();
         answers.read_line(&mut answer)?;
         Ok(Usage {

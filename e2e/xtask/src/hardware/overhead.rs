@@ -5,7 +5,7 @@ use std::slice::Chunks;
 use anyhow::{Context, ensure};
 use testbed::{Estimate, Session, Table, figure};
 
-use super::Rig;
+use super::{Rig, guarantees};
 
 /// A process's memory layout alone shifts its timings by a few percent, so each turn of the driver's measures is a
 /// new process. PyTorch starts too slowly for that, so each of its processes has several turns, which count as one
@@ -13,6 +13,7 @@ use super::Rig;
 const DRIVER_TURNS: usize = 56;
 const DECODE_PAIRS: usize = 21;
 const DECODE_TURNS: usize = 9;
+const THREAD_TURNS: usize = 21;
 const SHARE_TURNS: usize = 200;
 
 /// The answers of the plain pod and of the guarded one.
@@ -33,7 +34,7 @@ pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
             .collect::<anyhow::Result<Vec<_>>>()
     };
 
-    let turns = take_turns(start("time_driver.py", 1)?, DRIVER_TURNS)?;
+    let turns = take_turns(start("time_driver.py", 1)?, [0, 1], DRIVER_TURNS)?;
     for (name, what, goal) in [
         ("kernel", "kernel launch", Goal::Percent(1.0)),
         ("graph", "graph launch", Goal::Percent(1.0)),
@@ -43,8 +44,26 @@ pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     ] {
         compare(table, turns.chunks(1), name, what, goal)?;
     }
-    let turns = take_turns(start("time_decode.py", DECODE_PAIRS)?, DECODE_TURNS)?;
+    let turns = take_turns(start("time_decode.py", DECODE_PAIRS)?, [0, 1], DECODE_TURNS)?;
     compare(table, turns.chunks(DECODE_TURNS), "token", "one token of a decode loop", Goal::Percent(1.0))
+}
+
+/// Both sides have the guard. The second also has its thread, may spill, and is in the latency class.
+pub(super) fn of_the_thread(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    let without = rig.python_pod("without").limit("16Gi").start()?;
+    guarantees::switch(rig, true)?;
+    let with =
+        rig.python_pod("with").request("8Gi").limit("16Gi").spilling("16Gi").in_latency_class().start()?;
+    let command = "python3 /checks/time_driver.py";
+    let turns = take_turns(vec![[without.session(command)?, with.session(command)?]], [1, 1], THREAD_TURNS)?;
+    for (name, what, most) in [
+        ("kernel", "kernel launch", 1.0),
+        ("graph", "graph launch", 1.0),
+        ("malloc", "16 MiB malloc and free", 5.0),
+    ] {
+        compare(table, turns.chunks(1), name, what, Goal::Percent(most))?;
+    }
+    guarantees::switch(rig, false)
 }
 
 /// One process can do without its share for a moment, so here both sides have the same memory layout.
@@ -66,8 +85,8 @@ pub(super) fn of_shares(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
 }
 
 /// Returns all turns of the first pair, then those of the second, and so on. The side that goes first is drawn by lot.
-fn take_turns(mut pairs: Vec<[Session; 2]>, turns: usize) -> anyhow::Result<Vec<Turn>> {
-    for (is_guarded, session) in pairs.iter_mut().flat_map(|pair| pair.iter_mut().enumerate()) {
+fn take_turns(mut pairs: Vec<[Session; 2]>, guarded: [u8; 2], turns: usize) -> anyhow::Result<Vec<Turn>> {
+    for (session, is_guarded) in pairs.iter_mut().flat_map(|pair| pair.iter_mut().zip(guarded)) {
         ensure!(
             session.answer()? == format!("guarded={is_guarded}"),
             "a pod is not the one that it should be"

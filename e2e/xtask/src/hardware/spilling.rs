@@ -1,0 +1,207 @@
+//! How fast a burst moves to the host and back, and that programs get right results meanwhile.
+
+use std::time::Instant;
+
+use anyhow::ensure;
+use testbed::{Pod, PodPlan, Session, Table, figure, until};
+
+use super::{Rig, guarantees, load};
+
+pub(super) const WORKLOADS: [&str; 8] = [
+    "torch",
+    "torch-expandable",
+    "torch-async",
+    "torch-graph",
+    "torch-training",
+    "torch-small",
+    "jax",
+    "cupy",
+];
+/// In MiB. It covers each workload's context, which cannot move.
+const REQUEST: u64 = 1024;
+
+/// A pod that runs `e2e/gpu/spill_load.py`.
+pub(super) struct Spiller<'a> {
+    pub(super) session: Session,
+    pub(super) pod: Pod<'a>,
+}
+
+/// Keeps the card full, so that each of the claimant's allocations needs a spill.
+struct Neighbours<'a> {
+    claimant: Session,
+    filler: Session,
+    _pods: [Pod<'a>; 2],
+}
+
+pub(super) fn plan<'a>(rig: &'a Rig, name: &str) -> PodPlan<'a> {
+    rig.python_pod(name).request(&format!("{REQUEST}Mi")).limit("20Gi").spilling("32Gi")
+}
+
+impl<'a> Spiller<'a> {
+    /// The first answer says that it is ready.
+    pub(super) fn start(pod: Pod<'a>, workload: &str, gibibytes: u64) -> anyhow::Result<Self> {
+        pod.wait_until_running()?;
+        Ok(Self {
+            session: pod.session(&format!("python3 /checks/spill_load.py {workload} {gibibytes}"))?,
+            pod,
+        })
+    }
+
+    pub(super) fn spilled(&self) -> anyhow::Result<f64> {
+        Ok(self.pod.metric("aliquot_container_memory_spilled_bytes")?.unwrap_or(0.0))
+    }
+
+    pub(super) fn wrong_results(&mut self) -> anyhow::Result<u64> {
+        figure(&self.session.ask("count")?, "wrong")
+    }
+}
+
+impl<'a> Neighbours<'a> {
+    fn start(rig: &'a Rig, mode: &str) -> anyhow::Result<Self> {
+        let claimant = rig.cluster.pod("claimant").limit("32Gi").mode(mode).start()?;
+        let filler = rig.cluster.pod("filler").request("1Gi").limit("1Ti").mode(mode).start()?;
+        let mut both = Self {
+            claimant: claimant.probe(&["context"])?,
+            filler: filler.probe(&["context"])?,
+            _pods: [claimant, filler],
+        };
+        both.filler.ask("fill")?;
+        // Spilled memory returns only while some room is left beside it.
+        both.filler.take(&["free"; 3])?;
+        Ok(both)
+    }
+}
+
+pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    let checkpoint = rig.python_pod("checkpoint").start()?.shell("python3 /checks/checkpoint.py");
+    let mut burster = Spiller::start(plan(rig, "burster").create()?, "torch", 12)?;
+    burster.session.answer()?;
+    let (whole, mut neighbours) =
+        (rig.nvml.usage(&burster.pod)?.now, Neighbours::start(rig, "time-slicing")?);
+    let mut slowest = [0.0_f64; 2];
+    for _ in 0..3 {
+        let start = Instant::now();
+        neighbours.claimant.take(&["alloc 8192"])?;
+        slowest[0] = slowest[0].max(start.elapsed().as_secs_f64());
+        neighbours.claimant.take(&["free"])?;
+        let start = Instant::now();
+        while rig.nvml.usage(&burster.pod)?.now < whole {
+            ensure!(start.elapsed().as_secs() < 30, "the memory did not return");
+        }
+        slowest[1] = slowest[1].max(start.elapsed().as_secs_f64());
+    }
+    let [claim, back] = slowest;
+    table.row(
+        "a neighbour has 8 GiB of its request, slowest of 3, s",
+        format_args!("{claim:.2}"),
+        "at most 2",
+        claim <= 2.0,
+    );
+    table.row(
+        "from their release until 8 GiB are back, s",
+        format_args!("{back:.2}"),
+        "at most 1",
+        back <= 1.0,
+    );
+    table.equal("wrong results", &burster.wrong_results()?, &0);
+    let checkpoint: f64 = figure(&checkpoint?, "seconds")?;
+    table.row(
+        "the checkpoint API for 8 GiB, s",
+        format_args!("{checkpoint:.2}"),
+        "3 times the first",
+        claim * 3.0 <= checkpoint,
+    );
+    Ok(())
+}
+
+pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    guarantees::switch(rig, true)?;
+    for mode in ["time-slicing", "sm-sharing"] {
+        let pods = WORKLOADS
+            .iter()
+            .map(|name| plan(rig, name).mode(mode).create())
+            .collect::<anyhow::Result<Vec<_>>>()?;
+        let started = pods.into_iter().zip(WORKLOADS).map(|(pod, name)| Spiller::start(pod, name, 2));
+        let mut spillers = started.collect::<anyhow::Result<Vec<_>>>()?;
+        spillers.iter_mut().try_for_each(|spiller| spiller.session.answer().map(drop))?;
+        let mut latency = if mode == "sm-sharing" {
+            vec![]
+        } else {
+            load::start([(rig.python_pod("latency").in_latency_class(), "")])?
+        };
+        let mut neighbours = Neighbours::start(rig, mode)?;
+        let mut measure = |what: &str, cycles, spillers: &mut [Spiller<'_>]| {
+            let trips = go_round(rig, &mut neighbours, spillers, cycles)?;
+            let wrong = spillers.iter_mut().map(Spiller::wrong_results).sum::<anyhow::Result<u64>>()?;
+            table.row(
+                format_args!("{what}: wrong results in {trips} round trips"),
+                wrong,
+                0,
+                wrong == 0 && trips >= cycles * 7,
+            );
+            anyhow::Ok(())
+        };
+        // Under MPS nobody is known to be busy, so each return waits for 10 s of calm.
+        measure(mode, if latency.is_empty() { 4 } else { 22 }, &mut spillers)?;
+        if let Some(tenant) = latency.first_mut() {
+            load::begin(tenant, "paced beside", 15.0)?;
+            measure("beside the latency class", 4, &mut spillers)?;
+            load::finish(tenant)?;
+            spillers.iter().try_for_each(|spiller| guarantees::set_limit(rig, &spiller.pod, "10%"))?;
+            measure("under a limit of 10%", 4, &mut spillers)?;
+        }
+    }
+    guarantees::switch(rig, false)
+}
+
+/// Returns how often a container's memory was seen to leave and return.
+fn go_round(
+    rig: &Rig,
+    neighbours: &mut Neighbours<'_>,
+    spillers: &[Spiller<'_>],
+    cycles: usize,
+) -> anyhow::Result<usize> {
+    let bursts = spillers.iter().map(|spiller| Ok(rig.nvml.usage(&spiller.pod)?.now - REQUEST));
+    let (claim, mut trips) = (bursts.sum::<anyhow::Result<u64>>()? - 256, 0);
+    for _ in 0..cycles {
+        neighbours.claimant.take(&[&format!("alloc {claim}")])?;
+        for spiller in spillers {
+            trips += usize::from(rig.nvml.usage(&spiller.pod)?.now < REQUEST + 1024);
+        }
+        neighbours.claimant.take(&["free"])?;
+        until("all memory is back", || {
+            spillers.iter().try_for_each(|spiller| {
+                ensure!(spiller.spilled()? == 0.0, "{} has some spilled", spiller.pod.name);
+                Ok(())
+            })
+        })?;
+    }
+    Ok(trips)
+}
+
+pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    const GIBIBYTES: u64 = 16;
+    let count = (rig.card_mebibytes * 3 / 2).div_ceil(GIBIBYTES << 10);
+    let pods = (0..count).map(|number| plan(rig, &format!("notebook-{number}")).create());
+    let (mut notebooks, mut full_speed) = (vec![], None);
+    for pod in pods.collect::<anyhow::Result<Vec<_>>>()? {
+        let mut notebook = Spiller::start(pod, "torch", GIBIBYTES)?;
+        notebook.session.answer()?;
+        notebook.session.take(&["rest"])?;
+        if full_speed.is_none() {
+            full_speed = Some(figure::<f64>(&notebook.session.ask("rate 1")?, "rate")?);
+        }
+        notebooks.push(notebook);
+    }
+    for notebook in &mut notebooks {
+        let spilled = notebook.spilled()? / f64::from(1 << 30);
+        let part =
+            100.0 * figure::<f64>(&notebook.session.ask("rate 6")?, "rate")? / full_speed.unwrap_or(f64::NAN);
+        let what =
+            format_args!("{}, with {spilled:.0} GiB spilled: % of full speed after 6 s", notebook.pod.name);
+        table.row(what, format_args!("{part:.1}"), "at least 98", part >= 98.0);
+    }
+    let wrong = notebooks.iter_mut().map(Spiller::wrong_results).sum::<anyhow::Result<u64>>()?;
+    table.equal(format_args!("wrong results in {count} notebooks, all still running"), &wrong, &0);
+    Ok(())
+}

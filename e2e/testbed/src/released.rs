@@ -1,6 +1,10 @@
 //! The last release, built from git history for the test of upgrades.
 
-use std::{fs, path::PathBuf, process::Command};
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 use crate::{Run, cargo, workspace};
 
@@ -25,8 +29,8 @@ impl Released {
         Err(format!("commit {COMMIT} was not built, as this copy of the source has no git history with it"))
     }
 
-    /// Builds it once, if the history has it. It shares the target folder, so that dependencies compile once, and so
-    /// must come before the build of the current programs.
+    /// Builds it once, if the history has it. Its programs share the target folder, so that dependencies compile once,
+    /// and so must come before the build of the current programs.
     pub fn build() -> anyhow::Result<()> {
         let git = |arguments: &[&str]| Command::new("git").args(arguments).current_dir(workspace()).read();
         if Self::find().is_ok() || git(&["cat-file", "commit", COMMIT]).is_err() {
@@ -41,9 +45,16 @@ impl Released {
             cargo("build --locked --release --workspace --bin aliquot-operator --bin aliquot-node");
         let unoptimized = UNSHARED.map(|name| format!("--config=profile.release.package.{name}.opt-level=0"));
         programs.args(unoptimized).current_dir(&folder).run()?;
+        // Cargo puts no hash in a shared library's file name. In a shared target folder, it would take the released
+        // library for the current one.
         let libraries = "build --locked --profile tenant --package aliquot-guard --package aliquot-partition";
-        cargo(libraries).current_dir(&folder).run()?;
-        aliquot_image::product_named(IMAGE_NAME, &workspace().join("target"))?.write(&image)
+        cargo(libraries).arg("--target-dir=target").current_dir(&folder).run()?;
+        fs::create_dir_all(folder.join("target/release"))?;
+        for program in ["aliquot-operator", "aliquot-node"].map(|name| Path::new("target/release").join(name))
+        {
+            fs::copy(workspace().join(&program), folder.join(&program))?;
+        }
+        aliquot_image::product_named(IMAGE_NAME, &folder.join("target"))?.write(&image)
     }
 
     fn paths() -> Self {

@@ -5,7 +5,6 @@ use testbed::{Pod, figure, until};
 
 use crate::{
     drivers::with_driver,
-    plugin::wait_for_text,
     shared::{Admin, Outcome, cluster},
 };
 
@@ -32,7 +31,8 @@ fn a_burst_moves_to_the_host_for_a_request_and_comes_back_with_its_data() -> Out
     assert_eq!(figure::<u64>(&kernel.ask("info")?, "free_mib")?, 2048 - 518 - 800, "the host has room");
     kernel.take(&["data 300", "check"])?;
     assert_eq!(kernel.ask("alloc 500")?, "refused", "spilled memory counts against the limit");
-    wait_for_text(&cluster, "top --output=wide", "594Mi")?;
+    wait_for_spilled(&notebook, 594)?;
+    assert!(cluster.kubectl("aliquot top --output=wide")?.contains("594Mi"));
 
     cluster.replace_daemon("aliquot-agent")?;
     kernel.take(&["check", "launch spin"])?;

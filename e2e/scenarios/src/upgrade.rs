@@ -87,7 +87,8 @@ fn with_new_features_in_use(cluster: &Cluster, roll_back: impl FnOnce() -> Outco
 
     // A container with no fraction fills the card, so the notebook's next block starts in host memory.
     let plain = cluster.pod("plain").with_nvidia_runtime().start()?;
-    let mut filler = plain.session(&format!("env CUDA_VISIBLE_DEVICES={gpu} probe shell"))?;
+    let mut filler =
+        plain.session(&format!("env CUDA_VISIBLE_DEVICES={} probe shell", notebook.gpu_uuid()?))?;
     filler.take(&["context"]).and_then(|()| filler.ask("fill"))?;
     kernel.take(&["data 200"])?;
     let mut check = || {
@@ -105,14 +106,17 @@ fn with_new_features_in_use(cluster: &Cluster, roll_back: impl FnOnce() -> Outco
     Ok(())
 }
 
-#[test]
-fn running_containers_and_all_that_is_stored_survive_an_upgrade_and_a_rollback() -> Outcome {
+/// A cluster with the last release Ready on it, unless the test must be skipped.
+fn with_the_last_release(name: &str) -> anyhow::Result<Option<Cluster>> {
     let released = match Released::find() {
         Ok(released) => released,
-        // `eprintln` would be hidden, because the test passes.
-        Err(why) => return Ok(writeln!(std::io::stderr(), "the upgrade test is skipped: {why}")?),
+        Err(why) => {
+            // `eprintln` would be hidden, because the test passes.
+            writeln!(std::io::stderr(), "the upgrade test is skipped: {why}")?;
+            return Ok(None);
+        }
     };
-    let cluster = own_cluster("upgrade", None)?;
+    let cluster = own_cluster(name, None)?;
     cluster
         .node_command(1, "ctr")
         .args(["--namespace=k8s.io", "images", "import"])
@@ -120,6 +124,41 @@ fn running_containers_and_all_that_is_stored_survive_an_upgrade_and_a_rollback()
         .read()?;
     cluster.helm(&format!("install aliquot {} --create-namespace", released.chart.display()))?;
     wait_for_version(&cluster, "0.1.0")?;
+    Ok(Some(cluster))
+}
+
+#[test(stock_scheduler)]
+fn a_claim_outlasts_an_upgrade_and_the_notes_lead_back_to_the_last_release() -> Outcome {
+    let Some(cluster) = with_the_last_release("dra-upgrade")? else { return Ok(()) };
+    cluster.install(&["--reset-then-reuse-values"])?;
+    wait_for_version(&cluster, env!("CARGO_PKG_VERSION"))?;
+    let pod = cluster.pod("holder").request("1Gi").limit("2Gi").start()?;
+    let mut program = pod.probe(&["context", "data 100"])?;
+
+    cluster.install(&["--reuse-values", "--set=fractioningAgent.stableThreshold=7m"])?;
+    assert_held_to(&pod, 2048).and_then(|()| resize(&pod, 3))?;
+    program.take(&["check"])?;
+    assert_eq!(pod.restarts()?, 0);
+    drop(program);
+
+    cluster.kubectl("delete pod holder --timeout=60s")?;
+    drop(pod);
+    until("the stock scheduler can be turned off", || {
+        cluster.install(&["--reuse-values", "--set=dra.enabled=false"])
+    })?;
+    cluster.helm("rollback aliquot 1")?;
+    wait_for_version(&cluster, "0.1.0")?;
+    until("nothing is left that the last release could not remove", || {
+        let kinds = "resourceslices,deviceclasses,resourceclaims,resourceclaimtemplates";
+        let left = cluster.kubectl(&format!("get {kinds} --all-namespaces --output=name"))?;
+        ensure!(left.is_empty(), "{left}");
+        Ok(())
+    })
+}
+
+#[test]
+fn running_containers_and_all_that_is_stored_survive_an_upgrade_and_a_rollback() -> Outcome {
+    let Some(cluster) = with_the_last_release("upgrade")? else { return Ok(()) };
 
     let plan = |name| cluster.pod(name).request("1Gi").limit("6Gi");
     let [resized, burster, shared] =

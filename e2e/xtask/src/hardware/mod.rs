@@ -16,7 +16,7 @@ mod soak;
 mod spilling;
 mod time_shares;
 
-use std::process::Command;
+use std::{process::Command, time::Instant};
 
 use anyhow::Context;
 use serde_json::json;
@@ -75,7 +75,7 @@ pub(crate) fn run(assets: &Assets, names: &[String]) -> anyhow::Result<()> {
         Gpus::real()?.context("nvidia-smi finds no GPU; these checks mean nothing on a simulated one")?;
     let python = Command::new("python3").args(["-c", "import sys, pynvml; print(sys.executable)"]).read();
     let python = python.context("the checks need a python3, under /usr or /opt, with PyTorch and pynvml")?;
-    let mut table = Table::default();
+    let (mut table, started) = (Table::default(), Instant::now());
     for (scheduler, checks) in [(Scheduler::Kai, &CHECKS[..]), (Scheduler::Kube, &STOCK_SCHEDULER_CHECKS)] {
         let wanted: Vec<_> = checks
             .iter()
@@ -93,7 +93,7 @@ pub(crate) fn run(assets: &Assets, names: &[String]) -> anyhow::Result<()> {
             card_mebibytes: gpus.mebibytes(),
         };
         for (name, check) in wanted {
-            eprintln!("Checking {name}");
+            eprintln!("Checking {name}, after {} s", started.elapsed().as_secs());
             table.begin(name);
             if let Err(error) = check(&rig, &mut table) {
                 eprintln!("{error:#}\n{}", rig.cluster.diagnosis());

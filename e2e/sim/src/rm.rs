@@ -56,6 +56,7 @@ pub const MEMORY_INFO_BY_POINTER: u32 = 0x2080_1301;
 pub const MEMORY_INFO: u32 = 0x2080_1303;
 pub const EXPORT: u32 = 0x3D0B;
 pub const IMPORT: u32 = 0x3D0C;
+pub const REGISTER_FOR_RDMA: u32 = 0x503C_0104;
 pub const SCHEDULE_GROUP: u32 = 0xA06C_0101;
 pub const SET_TIME_SLICE: u32 = 0xA06C_0103;
 
@@ -225,6 +226,10 @@ impl Client {
         params[1..].chunks_mut(2).zip(indexes).for_each(|(pair, index)| pair[0] = index);
         self.control(device.subdevice, MEMORY_INFO, &mut params)?;
         Ok(std::array::from_fn(|position| u64::from(params[2 + 2 * position]) << 10))
+    }
+
+    pub(crate) fn register_for_rdma(&self, device: Device, memory: u32) -> Result<(), Status> {
+        self.control(device.subdevice, REGISTER_FOR_RDMA, &mut structure(32, &[(0, memory.into())]))
     }
 
     pub fn share(&self, handle: u32) -> Result<(), Status> {

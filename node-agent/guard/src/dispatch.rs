@@ -7,6 +7,9 @@ use crate::{
 
 pub(crate) fn handle(process: &mut Process, driver: Driver<'_>) -> Outcome {
     let Some(watched) = driver.watched else { return by_kind(process, driver) };
+    if process.worker.as_ref().is_some_and(|worker| worker.mover.answer_registration(watched.call)) {
+        return Outcome::Done(Ok(0));
+    }
     let outcome = spill::recall(process, driver, watched).unwrap_or_else(|| by_kind(process, driver));
     if let Outcome::Done(Ok(_)) = outcome {
         worker::record(process, driver, watched);

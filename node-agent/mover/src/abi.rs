@@ -59,6 +59,8 @@ pub(crate) mod class {
 
 pub(crate) mod command {
     pub(crate) const DISABLE_CHANNELS: u32 = 0x2080_110B;
+    /// Tells the driver where a block is mapped, in case a network card later asks for that address.
+    pub(crate) const REGISTER_FOR_RDMA: u32 = 0x503C_0104;
     pub(crate) const SCHEDULE_GROUP: u32 = 0xA06C_0101;
     pub(crate) const SCHEDULE: u32 = 0xA06F_0103;
     pub(crate) const BIND: u32 = 0xA06F_0104;

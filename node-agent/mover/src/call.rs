@@ -1,6 +1,6 @@
 //! Decodes the process's own calls to the driver. All access to the process's buffers happens here.
 
-use core::ffi::c_int;
+use core::{ffi::c_int, mem::offset_of};
 
 use bytemuck::Pod;
 
@@ -25,6 +25,8 @@ enum Kind {
     Free,
     Duplicate,
     RegisterMemory,
+    /// With the block's handle.
+    RegisterForRdma(u32),
     Schedule,
     /// The call shares, exports or maps the objects that the buffer names.
     Use(Buffer),
@@ -79,6 +81,9 @@ impl Call {
                 let control: Control = argument.read(0)?;
                 match control.command {
                     command::SCHEDULE | command::SCHEDULE_GROUP => Kind::Schedule,
+                    command::REGISTER_FOR_RDMA => {
+                        Kind::RegisterForRdma(argument.follow(16, control.params_size as usize)?.read(0)?)
+                    }
                     other if shares_memory(other) => {
                         Kind::Use(argument.follow(16, control.params_size as usize)?)
                     }
@@ -117,6 +122,7 @@ impl Call {
                 let Control { client, object: handle, status, .. } = argument.read(0)?;
                 (status == 0).then_some(Effect::Scheduled(Id { client, handle }))
             }
+            Kind::RegisterForRdma(_) => None,
             Kind::Use(handles) => Some(Effect::Used(handles)),
             Kind::Uvm(uvm::INITIALIZE) => Some(Effect::OpenedUvm),
             Kind::Uvm(_) if !on_uvm => None,
@@ -167,6 +173,17 @@ impl Call {
             params.write(0, given);
         }
         self.argument.write(self.argument.alloc_status_at(), 0_u32);
+    }
+
+    /// The block, if the call registers one for RDMA.
+    pub(crate) fn registered_block(&self) -> Option<Id> {
+        let Kind::RegisterForRdma(handle) = self.kind else { return None };
+        Some(Id { client: self.argument.read(0)?, handle })
+    }
+
+    /// Answers a control call in the driver's place.
+    pub(crate) fn confirm(&self) {
+        self.argument.write(offset_of!(Control, status), 0_u32);
     }
 
     fn mapping(&self, branch: Branch) -> Option<Mapping> {

@@ -43,4 +43,17 @@ impl Mover {
         call.grant(given);
         Ok(())
     }
+
+    /// libcuda registers each block for RDMA, which the driver refuses for host memory. This answers such a call for a
+    /// spilled block, and returns whether it did. Nothing is lost, because a container that uses RDMA never spills.
+    pub fn answer_registration(&self, call: &Call) -> bool {
+        let block = call
+            .registered_block()
+            .and_then(|id| self.inventory.blocks.iter().rfind(|block| block.id() == id));
+        let is_spilled = block.is_some_and(|block| block.host.is_some());
+        if is_spilled {
+            call.confirm();
+        }
+        is_spilled
+    }
 }

@@ -48,6 +48,7 @@ pub(super) extern "C" fn cuMemAlloc_v2(pointer: &mut u64, bytes: u64) -> c_int {
     on_device(None, |cuda, device| {
         let memory = cuda.client.alloc_memory(device, VIDEO_MEMORY_CLASS, bytes)?;
         *pointer = u64::from(memory & !HANDLE_PREFIX) << ADDRESS_SHIFT;
+        cuda.client.register_for_rdma(device, memory)?;
         cuda.uvm.map(&cuda.client, device, memory, *pointer, bytes.next_multiple_of(2 * MIB))
     })
 }

@@ -6,8 +6,8 @@ use gpu_sim::{
         ALLOC, ALLOC_MEMORY, CHANNEL_CLASS, CHANNEL_GROUP_CLASS, CLIENT_CLASS, CONTROL, DEVICE_CLASS,
         DOORBELL_CLASS, DUP, ENGINE_3D_CLASS, ENGINE_COMPUTE_CLASS, EXPORT, FREE, HEAP_ALLOC, HEAP_CONTROL,
         HEAP_FREE, HEAP_SIZE, HOST_MEMORY_CLASS, IMPORT, INVALID, MAP_FOR_CPU, MAP_FOR_GPU, MEMORY_INFO,
-        MEMORY_INFO_BY_POINTER, PROCESS_MEMORY_CLASS, SCHEDULE_GROUP, SET_TIME_SLICE, SHARE, SUBDEVICE_CLASS,
-        Status, TOTAL_RAM, VIDEO_MEMORY_CLASS, schedule_params_size,
+        MEMORY_INFO_BY_POINTER, PROCESS_MEMORY_CLASS, REGISTER_FOR_RDMA, SCHEDULE_GROUP, SET_TIME_SLICE,
+        SHARE, SUBDEVICE_CLASS, Status, TOTAL_RAM, VIDEO_MEMORY_CLASS, schedule_params_size,
     },
 };
 
@@ -215,6 +215,8 @@ fn control(
         (EXPORT, 2128) => state.duplicate(own(params[19]), exported(params[0])?)?,
         (IMPORT, 652) => state.duplicate(exported(params[0])?, own(params[2]))?,
         (SET_TIME_SLICE, 8) => state.set_slice(client, caller.description(caller.fd)?, object, params[0])?,
+        // The driver takes only video memory.
+        (REGISTER_FOR_RDMA, 32) => _ = state.allocation(own(params[0]))?.gpu.ok_or(INVALID)?,
         (SET_TAG, 4) => *state.tag(own(object))? = params[0],
         (GET_TAG, 4) => params[0] = *state.tag(own(object))?,
         (SURFACE_INFO, 16) => {

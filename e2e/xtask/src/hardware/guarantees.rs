@@ -12,6 +12,8 @@ use super::{
 
 /// A change must be in force after this long, so the checks wait no longer than this.
 const TIME_TO_APPLY: Duration = Duration::from_secs(2);
+/// How long the agent may take to see that a neighbour has become busy, and to give it turns.
+const TIME_TO_SEE: Duration = Duration::from_secs(4);
 /// A whole number of the guard's periods.
 const SECONDS: f64 = 3.0;
 
@@ -42,21 +44,12 @@ pub(super) fn floors_and_latency(rig: &Rig, table: &mut Table) -> anyhow::Result
     let mut plain_throughput = [0.0; 2];
     for on in [false, true] {
         switch(rig, on)?;
-        annotate("compute.aliquot.dev/main=60%")?;
-        let rates = settled(&mut tenants, &["products plain"; 5])?;
-        let part = 100.0 * rates[0] / rates.iter().sum::<f64>();
-        let what = format_args!("guarantees {on}: 60% beside four with no share");
-        if on {
-            table.row(what, describe(&rates), "at least 58", part >= 58.0)
-        } else {
-            table.note(what, describe(&rates))
-        }
-
-        annotate("compute.aliquot.dev/main- compute-class.aliquot.dev/main=latency")?;
+        // This comes first, because a container that has just computed without pause has lost its class.
+        annotate("compute-class.aliquot.dev/main=latency")?;
         for (neighbours, plain) in [1, 3].into_iter().zip(&mut plain_throughput) {
             let label = format!("paced {on}{neighbours}");
-            let figures =
-                settled(&mut tenants, &[vec![label.as_str()], vec!["products plain"; neighbours]].concat())?;
+            let loads = [vec![label.as_str()], vec!["products plain"; neighbours]].concat();
+            let figures = load::together_after(&mut tenants, &loads, TIME_TO_SEE.as_secs_f64(), SECONDS)?;
             let (extra, throughput) = (figures[0] - alone, figures[1..].iter().sum::<f64>());
             let what = format!("guarantees {on}: p99 beside {neighbours} above that alone, µs");
             if on {
@@ -73,7 +66,17 @@ pub(super) fn floors_and_latency(rig: &Rig, table: &mut Table) -> anyhow::Result
                 *plain = throughput;
             }
         }
-        annotate("compute-class.aliquot.dev/main-")?;
+
+        annotate("compute-class.aliquot.dev/main- compute.aliquot.dev/main=60%")?;
+        let rates = settled(&mut tenants, &["products plain"; 5])?;
+        let part = 100.0 * rates[0] / rates.iter().sum::<f64>();
+        let what = format_args!("guarantees {on}: 60% beside four with no share");
+        if on {
+            table.row(what, describe(&rates), "at least 58", part >= 58.0)
+        } else {
+            table.note(what, describe(&rates))
+        }
+        annotate("compute.aliquot.dev/main-")?;
     }
     switch(rig, false)
 }

@@ -11,6 +11,8 @@ pub(crate) struct Tenancy {
     pub(crate) schedule: Schedule,
     /// When it last had 1% or more of the GPU's time.
     pub(crate) computed_at: Option<Time>,
+    /// The running mean of each process's part of the GPU's time, in ten-thousandths, by the PID that it sees itself.
+    pub(crate) mean_use: BTreeMap<u32, u64>,
     pub(crate) paused_for: Duration,
     /// It is in the latency class, and computes for more than its part of the time.
     pub(crate) is_demoted: bool,
@@ -73,6 +75,7 @@ impl Tenancy {
         },
         schedule: Schedule { slice: None, limit_start: 0, turns: vec![] },
         computed_at: None,
+        mean_use: BTreeMap::new(),
         paused_for: Duration::ZERO,
         is_demoted: false,
         above_compute_limit: None,

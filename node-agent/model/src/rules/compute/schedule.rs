@@ -3,6 +3,12 @@
 //! Slices give floors wherever they can, because the GPU lends an idle container's time at once and nobody is paused.
 //! Busy containers take turns only where slices cannot do the job: beside the latency class, under a compute limit, and
 //! when one of them draws.
+//!
+//! NVML's figures are rough. The driver looks five times a second, and gives all the work since its last look to the
+//! process that it finds running. So one reading misses some busy processes and overstates others, and the plan goes by
+//! running means.
+
+use core::iter::repeat_n;
 
 use aliquot_crds::{ComputeClass, ComputeMode, GpuUuid};
 use aliquot_ledger::{DEFAULT_SLICE, SHORTEST_SLICE, SWITCH, Window};
@@ -11,12 +17,15 @@ use super::floors::{self, WHOLE};
 use crate::{
     prelude::*,
     rules::activity,
-    state::{Gpu, Schedule, SlicePlan, State},
+    state::{Container, Gpu, Schedule, SlicePlan, State},
     values::{GrantId, ProcessKind, Terms, Time},
 };
 
-/// A container in the latency class keeps its neighbours on short turns for this long after its last work.
-const LATELY: Duration = Duration::from_secs(30);
+/// A container in the latency class keeps its neighbours on short turns for this long after it was last seen to work.
+/// Beside a busy neighbour, the driver sees one that takes 1% of the time only about every 20 s.
+const LATELY: Duration = Duration::from_mins(5);
+/// A process whose mean use has fallen below this counts as idle.
+const LEAST_USE: u64 = 25;
 /// The longest that the GPU may take to go round all busy processes, in microseconds.
 const LONGEST_ROUND: u64 = 100_000;
 /// How far NVML's figure may be above a part before that counts, and how long it must be so above a compute limit.
@@ -28,7 +37,8 @@ struct Tenant {
     id: GrantId,
     floor: Option<u64>,
     limit: u64,
-    /// The processes that have had work, by their own PIDs, and what each used.
+    processes: u64,
+    /// The processes that have had work lately, by their own PIDs, and the mean use of each.
     busy: Vec<(u32, u64)>,
     /// What it is due while every busy container has work.
     part: u64,
@@ -56,6 +66,7 @@ impl Tenant {
 }
 
 pub(crate) fn plan(state: &mut State, uuid: &GpuUuid, now: Time) {
+    note_use(state, uuid, now);
     let Some(gpu) = state.gpus.known.get(uuid).filter(|gpu| gpu.needs_utilization) else { return };
     let mut tenants = tenants(state, gpu, now);
     let mut busy: Vec<_> = tenants.iter_mut().filter(|tenant| !tenant.busy.is_empty()).collect();
@@ -85,21 +96,42 @@ pub(crate) fn plan(state: &mut State, uuid: &GpuUuid, now: Time) {
     }
 }
 
+/// Gives the latest reading a third of the weight in each process's mean.
+fn note_use(state: &mut State, uuid: &GpuUuid, now: Time) {
+    let gpu = state.gpus.known.get(uuid).filter(|gpu| gpu.needs_utilization);
+    let Some((sample, figures)) = gpu.and_then(|gpu| gpu.sample().zip(gpu.utilization.as_ref())) else {
+        return;
+    };
+    for container in state.grants.values_mut().filter_map(|grant| grant.container.as_mut()) {
+        let processes = sample.processes_of(&container.id);
+        if processes.is_empty() && !container.tenancies.contains_key(uuid) {
+            continue;
+        }
+        let (tenancy, mut means) = (container.on_mut(uuid), BTreeMap::new());
+        for process in processes {
+            let latest = figures.get(&process.pid).map_or(0, |&percent| u64::from(percent) * 100);
+            let mean = (latest + 2 * tenancy.mean_use.get(&process.own_pid).unwrap_or(&0)) / 3;
+            means.extend((mean >= LEAST_USE).then_some((process.own_pid, mean)));
+            tenancy.computed_at = (latest > 0).then_some(now).or(tenancy.computed_at);
+        }
+        tenancy.mean_use = means;
+    }
+}
+
 fn tenants(state: &State, gpu: &Gpu, now: Time) -> Vec<Tenant> {
     let Some(sample) = gpu.sample() else { return vec![] };
-    let tenant = |terms: &Terms, container_id: &str| {
-        let processes = sample.processes_of(container_id);
+    let tenant = |terms: &Terms, container: &Container| {
+        let (processes, means) = (sample.processes_of(&container.id), &container.on(&sample.gpu).mean_use);
         // If the driver gives no figures, every process counts as busy, and none as saturated.
-        let used = |pid| gpu.utilization.as_ref().map_or(Some(0), |busy| busy.get(pid).copied());
-        let busy = processes
-            .iter()
-            .filter_map(|process| Some((process.own_pid, u64::from(used(&process.pid)?) * 100)));
+        let used = |pid| if gpu.utilization.is_some() { means.get(&pid).copied() } else { Some(0) };
+        let busy = processes.iter().filter_map(|process| Some((process.own_pid, used(process.own_pid)?)));
         let idle_since =
-            activity::of(state, container_id, &sample.gpu).and_then(|activity| activity.idle_since);
+            activity::of(state, &container.id, &sample.gpu).and_then(|activity| activity.idle_since);
         (terms.mode == ComputeMode::TimeSlicing && !processes.is_empty()).then(|| Tenant {
             id: terms.id.clone(),
             floor: floors::floor_of(terms),
             limit: floors::limit_of(terms),
+            processes: processes.len() as u64,
             busy: busy.collect(),
             part: WHOLE,
             can_pause: terms.thread.is_some(),
@@ -109,7 +141,7 @@ fn tenants(state: &State, gpu: &Gpu, now: Time) -> Vec<Tenant> {
             schedule: Schedule::default(),
         })
     };
-    state.held().filter_map(|(grant, container)| tenant(grant.in_force(), &container.id)).collect()
+    state.held().filter_map(|(grant, container)| tenant(grant.in_force(), container)).collect()
 }
 
 fn divide(tenants: &mut [&mut Tenant]) {
@@ -122,7 +154,6 @@ fn divide(tenants: &mut [&mut Tenant]) {
 fn judge(state: &mut State, tenant: &mut Tenant, uuid: &GpuUuid, now: Time) {
     let Some(container) = state.container_mut(&tenant.id) else { return };
     let (tenancy, used) = (container.on_mut(uuid), tenant.used());
-    tenancy.computed_at = (used > 0).then_some(now).or(tenancy.computed_at);
     // Once it has lost its class it gets just its part, so it must use clearly less than that to regain it.
     let most =
         if tenancy.is_demoted { tenant.part * 2 / 3 } else { tenant.part + TOLERANCE.min(tenant.part) / 2 };
@@ -139,25 +170,35 @@ fn judge(state: &mut State, tenant: &mut Tenant, uuid: &GpuUuid, now: Time) {
 }
 
 /// A round is as long as under plain time-slicing, unless the smallest part then gets too short a slice.
+///
+/// It takes seconds to see that a process has woken. So an idle one already has a slice with which the floors hold.
 fn set_slices(tenants: &mut [Tenant]) {
     if tenants.iter().all(|tenant| tenant.floor.is_none()) {
         return;
     }
     // A floor also covers its part of the time that switching takes.
     let padded = |tenant: &Tenant| tenant.floor.map(|floor| floor * DEFAULT_SLICE / (DEFAULT_SLICE - SWITCH));
+    let is_calm = tenants.iter().all(|tenant| tenant.busy.is_empty());
     let weight_of = |own: &Tenant| {
-        let others = tenants.iter().filter(|other| other.id != own.id && !other.busy.is_empty());
-        let floors: Vec<_> = [own].into_iter().chain(others).map(padded).collect();
-        (floors::fit(&floors)[0] / own.busy.len().max(1) as u64).max(1)
+        let all_may_wake = is_calm || own.busy.is_empty() && own.floor.is_none();
+        let others =
+            tenants.iter().filter(|other| other.id != own.id && (all_may_wake || !other.busy.is_empty()));
+        let part = floors::fit(&[own].into_iter().chain(others).map(padded).collect::<Vec<_>>())[0];
+        match (own.busy.len() as u64, own.floor) {
+            (0, None) => part / own.processes,
+            // The busy ones have divided the whole among themselves, and this comes on top.
+            (0, Some(_)) if !is_calm => part * WHOLE / (WHOLE - part).max(1),
+            (busy, _) => part / busy.max(1),
+        }
     };
-    let weights: Vec<_> = tenants.iter().map(weight_of).collect();
-    let busy =
-        tenants.iter().zip(&weights).flat_map(|(tenant, &weight)| tenant.busy.iter().map(move |_| weight));
-    let (count, total) = (busy.clone().count().max(2) as u64, busy.clone().sum::<u64>().max(1));
-    let stretched = (SHORTEST_SLICE - SWITCH) * total / busy.min().unwrap_or(total);
-    let round = (count * (DEFAULT_SLICE - SWITCH)).max(stretched).min(LONGEST_ROUND);
+    let weights: Vec<_> = tenants.iter().map(|tenant| weight_of(tenant).max(1)).collect();
+    let in_round = |tenant: &Tenant| if is_calm { 1 } else { tenant.busy.len() };
+    let round = tenants.iter().zip(&weights).flat_map(|(tenant, &weight)| repeat_n(weight, in_round(tenant)));
+    let (count, total) = (round.clone().count().max(2) as u64, round.clone().sum::<u64>());
+    let stretched = (SHORTEST_SLICE - SWITCH) * total / round.min().unwrap_or(total);
+    let length = (count * (DEFAULT_SLICE - SWITCH)).max(stretched).min(LONGEST_ROUND);
     for (tenant, weight) in tenants.iter_mut().zip(weights) {
-        tenant.schedule.slice = Some(SlicePlan::Work(round * weight / total.max(weight)));
+        tenant.schedule.slice = Some(SlicePlan::Work((length * weight / total).min(LONGEST_ROUND)));
     }
 }
 

@@ -74,6 +74,49 @@ fn a_floor_holds_against_any_number_of_processes_and_nobody_is_paused_for_it() {
     }
 }
 
+/// Runs a minute in which every container has work, on a driver that sees one running process at each look. Returns the
+/// first container's least part of the first round, and its mean part, in percent.
+fn sampled(node: &mut Node, names: &[&str], seed: u64) -> (u64, u64) {
+    let (mut random, mut parts) = (fastrand::Rng::with_seed(seed), vec![]);
+    for _ in 0..60 {
+        let work = |name: &&str| match slice(node, name) {
+            Some(SlicePlan::Work(work)) => work,
+            other => panic!("{name} has {other:?}"),
+        };
+        let slices: Vec<_> = names.iter().map(work).collect();
+        let (round, mut seen) =
+            (slices.iter().sum::<u64>(), names.iter().map(|&name| (name, 0)).collect::<Vec<_>>());
+        parts.push(slices[0] * 100 / round);
+        for _ in 0..6 {
+            let moment = random.u64(..round);
+            seen[(0..names.len()).find(|&last| moment < slices[..=last].iter().sum()).unwrap()].1 += 16;
+        }
+        run(node, 1, &seen);
+    }
+    (parts[0], parts.iter().sum::<u64>() / 60)
+}
+
+#[test]
+fn a_floor_holds_from_the_first_moment_although_each_reading_misses_some_busy_processes() {
+    let names = ["floor", "a", "b", "c", "d"];
+    for (seed, busy_before) in (0..).zip([[0; 5], [100, 0, 0, 0, 0], [0, 25, 25, 25, 25]].repeat(10)) {
+        let share = |name| (name == "floor").then_some(60);
+        let mut node = node(true, &names.map(|name| (name, asking(share(name), None, None))));
+        run(&mut node, 5, &names.into_iter().zip(busy_before).collect::<Vec<_>>());
+        let (first, mean) = sampled(&mut node, &names, seed);
+        assert!(first >= 60 && (58..66).contains(&mean), "{first}% and {mean}% after {busy_before:?}");
+    }
+}
+
+#[test]
+fn one_reading_that_overstates_a_latency_container_does_not_cost_it_the_class() {
+    let fast = asking(Some(20), None, Some(ComputeClass::Latency));
+    let mut node = node(true, &[("fast", fast), ("a", plain())]);
+    run(&mut node, 5, &[("fast", 4), ("a", 96)]);
+    run(&mut node, 1, &[("fast", 33), ("a", 67)]);
+    assert_eq!(slice(&node, "a"), Some(SlicePlan::Fixed(SHORTEST_SLICE)));
+}
+
 #[test]
 fn without_guarantees_shares_stay_weights_and_the_class_is_refused_with_the_reason() {
     let mut node = node(false, &[("fast", latency()), ("a", asking(Some(60), None, None)), ("b", plain())]);
@@ -90,7 +133,7 @@ fn without_guarantees_shares_stay_weights_and_the_class_is_refused_with_the_reas
 fn beside_the_latency_class_neighbours_take_turns_in_the_ratio_of_their_shares_until_it_is_long_idle() {
     let shares = [("a", asking(Some(60), None, None)), ("b", asking(Some(20), None, None))];
     let mut node = node(true, &[&[("fast", latency())], &shares[..]].concat());
-    run(&mut node, 2, &[("fast", 2), ("a", 30), ("a", 30), ("b", 30)]);
+    run(&mut node, 4, &[("fast", 2), ("a", 30), ("a", 30), ("b", 30)]);
     assert_eq!(
         [turns(&node, "a"), turns(&node, "b"), turns(&node, "fast")],
         [vec![(0, 37), (37, 37)], vec![(75, 25)], vec![]]
@@ -101,7 +144,7 @@ fn beside_the_latency_class_neighbours_take_turns_in_the_ratio_of_their_shares_u
     );
 
     let quiet = [("fast", 0), ("a", 37), ("a", 37), ("b", 25)];
-    run(&mut node, 25, &quiet);
+    run(&mut node, 295, &quiet);
     assert_eq!(turns(&node, "b"), [(75, 25)]);
     run(&mut node, 10, &quiet);
     assert_eq!(turns(&node, "b"), []);
@@ -110,7 +153,7 @@ fn beside_the_latency_class_neighbours_take_turns_in_the_ratio_of_their_shares_u
 #[test]
 fn a_neighbour_with_little_work_is_not_made_to_wait_for_a_turn() {
     let mut node = node(true, &[("fast", latency()), ("a", plain()), ("b", plain()), ("light", plain())]);
-    run(&mut node, 2, &[("fast", 2), ("a", 45), ("b", 45), ("light", 3)]);
+    run(&mut node, 4, &[("fast", 2), ("a", 45), ("b", 45), ("light", 3)]);
     assert_eq!([turns(&node, "a"), turns(&node, "light")], [vec![(0, 50)], vec![]]);
 }
 
@@ -118,7 +161,7 @@ fn a_neighbour_with_little_work_is_not_made_to_wait_for_a_turn() {
 fn a_latency_container_that_computes_without_pause_gains_nothing() {
     let mut node = node(true, &[("fast", latency()), ("a", plain()), ("b", plain())]);
     for used in [85, 33] {
-        run(&mut node, 2, &[("fast", used), ("a", 7), ("b", 7)]);
+        run(&mut node, 4, &[("fast", used), ("a", 7), ("b", 7)]);
         assert_eq!(
             (slice(&node, "fast"), slice(&node, "a"), turns(&node, "a")),
             (None, None, vec![]),

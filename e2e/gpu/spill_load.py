@@ -2,6 +2,7 @@
 
 count     answers with the steps so far, and how many gave a wrong result
 rest      stops computing
+recover   answers once a step has taken less than twice as long as the quickest so far
 rate S    computes for S seconds and one more, and answers with the steps of that last second
 """
 
@@ -98,11 +99,21 @@ def start(name: str, size: int) -> Step:
 
 def main() -> None:
     step = start(sys.argv[1], int(sys.argv[2]) * GIB)
-    results, is_resting = [step()], False
+    results, is_resting, quickest = [], False, float("inf")
+
+    def timed_step() -> float:
+        nonlocal quickest
+        began = time.monotonic()
+        results.append(step())
+        seconds = time.monotonic() - began
+        quickest = min(quickest, seconds)
+        return seconds
+
+    timed_step()
     print("ready")
     while True:
         if not is_resting and not select.select([sys.stdin], [], [], 0)[0]:
-            results.append(step())
+            timed_step()
             continue
         match sys.stdin.readline().split():
             case ["count"]:
@@ -110,11 +121,16 @@ def main() -> None:
             case ["rest"]:
                 is_resting = True
                 print("ok")
+            case ["recover"]:
+                deadline = time.monotonic() + 20
+                while timed_step() >= 2 * quickest and time.monotonic() < deadline:
+                    pass
+                print("ok")
             case ["rate", seconds]:
                 measure_from, finished = time.monotonic() + float(seconds), []
                 while (now := time.monotonic()) < measure_from + 1:
-                    results.append(step())
-                    finished += [time.monotonic() - now] if now >= measure_from else []
+                    taken = timed_step()
+                    finished += [taken] if now >= measure_from else []
                 print(f"rate={len(finished) / (sum(finished) or 1)}")
             case _:
                 return

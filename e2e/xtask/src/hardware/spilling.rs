@@ -19,6 +19,8 @@ pub(super) const WORKLOADS: [&str; 8] = [
 ];
 /// In MiB. It covers each workload's context, which cannot move.
 const REQUEST: u64 = 1024;
+/// In MiB. The notebooks get no more of the card than this, so that their spilled memory fits on a usual host.
+const CARD_FOR_NOTEBOOKS: u64 = 80 << 10;
 
 /// A pod that runs `e2e/gpu/spill_load.py`.
 pub(super) struct Spiller<'a> {
@@ -26,7 +28,8 @@ pub(super) struct Spiller<'a> {
     pub(super) pod: Pod<'a>,
 }
 
-/// Keeps the card full, so that each of the claimant's allocations needs a spill.
+/// Keeps the card full, so that each of the claimant's allocations needs a spill. The filler has no fraction, so that
+/// its eviction cannot stand in for one.
 struct Neighbours<'a> {
     claimant: Session,
     filler: Session,
@@ -58,8 +61,9 @@ impl<'a> Spiller<'a> {
 
 impl<'a> Neighbours<'a> {
     fn start(rig: &'a Rig, mode: &str) -> anyhow::Result<Self> {
+        require_spilling(rig)?;
         let claimant = rig.cluster.pod("claimant").limit("32Gi").mode(mode).start()?;
-        let filler = rig.cluster.pod("filler").request("1Gi").limit("1Ti").mode(mode).start()?;
+        let filler = rig.cluster.pod("filler").with_nvidia_runtime().start()?;
         let mut both = Self {
             claimant: claimant.probe(&["context"])?,
             filler: filler.probe(&["context"])?,
@@ -72,6 +76,12 @@ impl<'a> Neighbours<'a> {
     }
 }
 
+fn require_spilling(rig: &Rig) -> anyhow::Result<()> {
+    let condition = rig.cluster.kubectl("get gpunode node1 --output=jsonpath={.status.conditions}")?;
+    ensure!(condition.contains("SpillProved"), "the node does not offer spilling: {condition}");
+    Ok(())
+}
+
 pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let checkpoint = rig.python_pod("checkpoint").start()?.shell("python3 /checks/checkpoint.py");
     let mut burster = Spiller::start(plan(rig, "burster").create()?, "torch", 12)?;
@@ -82,13 +92,17 @@ pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     for _ in 0..3 {
         let start = Instant::now();
         neighbours.claimant.take(&["alloc 8192"])?;
-        slowest[0] = slowest[0].max(start.elapsed().as_secs_f64());
+        let claim = start.elapsed().as_secs_f64();
+        let moved = whole.saturating_sub(rig.nvml.usage(&burster.pod)?.now);
+        ensure!(moved > 7 << 10, "only {moved} MiB left the card");
         neighbours.claimant.take(&["free"])?;
+        // NVML shows the memory as soon as it is allocated. Only the program's speed shows that the copy has ended.
         let start = Instant::now();
-        while rig.nvml.usage(&burster.pod)?.now < whole {
-            ensure!(start.elapsed().as_secs() < 30, "the memory did not return");
-        }
-        slowest[1] = slowest[1].max(start.elapsed().as_secs_f64());
+        burster.session.take(&["recover"])?;
+        let back = start.elapsed().as_secs_f64();
+        table.note(format_args!("{moved} MiB out and back, s"), format_args!("{claim:.2}, {back:.2}"));
+        slowest = [slowest[0].max(claim), slowest[1].max(back)];
+        until("all memory is back", || Ok(ensure!(burster.spilled()? == 0.0, "some is spilled")))?;
     }
     let [claim, back] = slowest;
     table.row(
@@ -97,12 +111,7 @@ pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         "at most 2",
         claim <= 2.0,
     );
-    table.row(
-        "from their release until 8 GiB are back, s",
-        format_args!("{back:.2}"),
-        "at most 1",
-        back <= 1.0,
-    );
+    table.row("from their release until full speed, s", format_args!("{back:.2}"), "at most 1", back <= 1.0);
     table.equal("wrong results", &burster.wrong_results()?, &0);
     let checkpoint: f64 = figure(&checkpoint?, "seconds")?;
     table.row(
@@ -181,7 +190,11 @@ fn go_round(
 
 pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     const GIBIBYTES: u64 = 16;
-    let count = (rig.card_mebibytes * 3 / 2).div_ceil(GIBIBYTES << 10);
+    let card = rig.card_mebibytes.min(CARD_FOR_NOTEBOOKS);
+    let filler = rig.cluster.pod("filler").with_nvidia_runtime().start()?;
+    let surplus = format!("alloc {}", rig.card_mebibytes - card);
+    let _filling = (rig.card_mebibytes > card).then(|| filler.probe(&["context", &surplus])).transpose()?;
+    let count = (card * 3 / 2).div_ceil(GIBIBYTES << 10);
     let pods = (0..count).map(|number| plan(rig, &format!("notebook-{number}")).create());
     let (mut notebooks, mut full_speed) = (vec![], None);
     for pod in pods.collect::<anyhow::Result<Vec<_>>>()? {
@@ -189,6 +202,7 @@ pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         notebook.session.answer()?;
         notebook.session.take(&["rest"])?;
         if full_speed.is_none() {
+            require_spilling(rig)?;
             full_speed = Some(figure::<f64>(&notebook.session.ask("rate 1")?, "rate")?);
         }
         notebooks.push(notebook);

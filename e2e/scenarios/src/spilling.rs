@@ -38,6 +38,9 @@ fn a_burst_moves_to_the_host_for_a_request_and_comes_back_with_its_data() -> Out
     kernel.take(&["check", "launch spin"])?;
     claimant.take(&["release", "release"])?;
     wait_for_spilled(&notebook, 0)?;
+    // The watchdog and the next spill go by NVML, so it must count what has returned against the process again.
+    notebook
+        .wait_for_metric("aliquot_container_memory_used_bytes", Some(f64::from((518_u32 + 1100) << 20)))?;
     notebook.event("GpuMemoryRestored")?;
     kernel.take(&["check"])
 }

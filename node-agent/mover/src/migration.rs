@@ -115,8 +115,11 @@ impl<'a> Transfer<'a> {
     }
 
     fn replace_mapping(&mut self) -> Result<(), Error> {
+        // A mapping is a duplicate of the handle that it is made from. When a handle is freed, its newest duplicate
+        // inherits the memory, and NVML counts what a mapping owns against no process.
+        let lasting = if self.stage == Stage::HandleReplaced { self.block.handle } else { self.new.handle };
         if let Some(mapping) = &self.mapping
-            && let Err(failure) = self.client.remap(mapping, self.new.handle)
+            && let Err(failure) = self.client.remap(mapping, lasting)
         {
             with_retries(|| self.client.remap(mapping, self.old.handle)).map_err(Error::Stuck)?;
             return Err(failure.into());

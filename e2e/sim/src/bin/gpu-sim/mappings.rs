@@ -28,7 +28,9 @@ pub(crate) fn answer_uvm(state: &mut State, caller: &Caller) -> Result<(), Statu
         (UVM_MAP, Some(_)) => {
             let [client, handle] = [3, 2].map(|from_end| words[words.len() - from_end]);
             let mapping = mapping(state, client, handle, join(words[4], words[5]), length);
-            map_into_context(state.contexts.entry(description).or_default(), base, length, mapping)
+            map_into_context(state.contexts.entry(description).or_default(), base, length, mapping).and_then(
+                |()| state.duplicate(Holder::Handle { client, handle }, Holder::Mapped { description, base }),
+            )
         }
         _ => Err(INVALID),
     };

@@ -70,14 +70,25 @@ pub(crate) struct Allocation {
     pub(crate) bytes: u64,
     /// The inode of a cgroup. Memory that was allocated before the cgroup had a limit is never charged to it.
     charged_to: Option<u64>,
-    /// Oldest first, each with its own copy of the tag. NVML counts the memory against the oldest handle.
+    /// Each has its own copy of the tag, and comes right after the one that it was made from. NVML counts the memory
+    /// against the first.
     holders: Vec<(Holder, u32)>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Holder {
-    Handle { client: u32, handle: u32 },
-    Exported { description: u64 },
+    Handle {
+        client: u32,
+        handle: u32,
+    },
+    Exported {
+        description: u64,
+    },
+    /// The unified memory driver's own handle, which belongs to no process.
+    Mapped {
+        description: u64,
+        base: u64,
+    },
 }
 
 impl State {
@@ -251,8 +262,9 @@ impl State {
     }
 
     pub(crate) fn duplicate(&mut self, source: Holder, new: Holder) -> Result<(), Status> {
-        let tag = *self.tag(source)?;
-        self.allocation(source)?.holders.push((new, tag));
+        let holders = &mut self.allocation(source)?.holders;
+        let index = holders.iter().position(|held| held.0 == source).ok_or(INVALID)?;
+        holders.insert(index + 1, (new, holders[index].1));
         Ok(())
     }
 
@@ -327,10 +339,10 @@ impl State {
     }
 
     fn owner(&self, allocation: &Allocation) -> Option<u32> {
-        allocation.holders.iter().find_map(|(holder, _)| match holder {
-            Holder::Handle { client, .. } => self.clients.get(client).map(|client| client.pid),
-            Holder::Exported { .. } => None,
-        })
+        match allocation.holders.iter().find(|held| !matches!(held.0, Holder::Exported { .. }))?.0 {
+            Holder::Handle { client, .. } => self.clients.get(&client).map(|client| client.pid),
+            Holder::Exported { .. } | Holder::Mapped { .. } => None,
+        }
     }
 
     pub(crate) fn processes(&mut self, gpu: u32) -> Vec<(u32, u64)> {
@@ -351,7 +363,7 @@ impl State {
             self.allocations.iter().flat_map(|allocation| &allocation.holders).filter_map(
                 |held| match held.0 {
                     Holder::Exported { description } => Some(description),
-                    Holder::Handle { .. } => None,
+                    Holder::Handle { .. } | Holder::Mapped { .. } => None,
                 },
             );
         let descriptions = self
@@ -369,12 +381,20 @@ impl State {
         );
     }
 
-    /// Drops these holders and those whose client is gone, and then the memory that has none left and is not mapped.
+    /// Drops these holders and those whose client or mapping is gone, and then the memory that has none left and is not
+    /// mapped.
     fn release(&mut self, gone: impl Fn(Holder) -> bool) {
-        let orphaned =
-            |holder| matches!(holder, Holder::Handle { client, .. } if !self.clients.contains_key(&client));
+        let orphaned = |holder, content| match holder {
+            Holder::Handle { client, .. } => !self.clients.contains_key(&client),
+            Holder::Exported { .. } => false,
+            Holder::Mapped { description, base } => {
+                let mapping = self.contexts.get(&description).and_then(|space| space.mappings.get(&base));
+                mapping.is_none_or(|mapping| Arc::as_ptr(&mapping.content) != content)
+            }
+        };
         self.allocations.retain_mut(|allocation| {
-            allocation.holders.retain(|&(holder, _)| !gone(holder) && !orphaned(holder));
+            let content = Arc::as_ptr(&allocation.content);
+            allocation.holders.retain(|&(holder, _)| !gone(holder) && !orphaned(holder, content));
             !allocation.holders.is_empty() || Arc::strong_count(&allocation.content) > 1
         });
     }

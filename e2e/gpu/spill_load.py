@@ -4,6 +4,7 @@ count     answers with the steps so far, and how many gave a wrong result
 rest      stops computing
 recover   answers once a step has taken less than twice as long as the quickest so far
 rate S    computes for S seconds and one more, and answers with the steps of that last second
+end       exits
 """
 
 import os

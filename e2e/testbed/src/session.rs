@@ -20,8 +20,11 @@ pub struct Session {
 impl Pod<'_> {
     /// Starts a command whose words hold no spaces.
     pub fn session(&self, command: &str) -> anyhow::Result<Session> {
+        // Over a WebSocket, kubectl cannot close an input that has been quiet for a minute.
+        let mut exec = self.exec();
+        exec.env("KUBECTL_REMOTE_COMMAND_WEBSOCKETS", "false");
         let mut kubectl =
-            self.exec().args(command.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+            exec.args(command.split(' ')).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let output = BufReader::new(kubectl.stdout.take().context("kubectl has no output")?);
         let (sender, answers) = mpsc::sync_channel(1);
         thread::spawn(move || output.lines().map_while(Result::ok).try_for_each(|line| sender.send(line)));

@@ -23,7 +23,7 @@ pub(super) fn switch(rig: &Rig, on: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub(super) fn set_limit(rig: &Rig, pod: &Pod<'_>, limit: &str) -> anyhow::Result<()> {
+fn set_limit(rig: &Rig, pod: &Pod<'_>, limit: &str) -> anyhow::Result<()> {
     rig.cluster
         .kubectl(&format!("annotate pod {} --overwrite compute-limit.aliquot.dev/main={limit}", pod.name))
         .map(drop)

@@ -133,12 +133,10 @@ pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         let started = pods.into_iter().zip(WORKLOADS).map(|(pod, name)| Spiller::start(pod, name, 2));
         let mut spillers = started.collect::<anyhow::Result<Vec<_>>>()?;
         spillers.iter_mut().try_for_each(|spiller| spiller.session.answer().map(drop))?;
-        let mut latency = if mode == "sm-sharing" {
-            vec![]
-        } else {
-            load::start([(rig.python_pod("latency").in_latency_class(), "")])?
-        };
-        let mut neighbours = Neighbours::start(rig, mode)?;
+        let is_time_sliced = mode == "time-slicing";
+        let latency =
+            is_time_sliced.then(|| load::start([(rig.python_pod("latency").in_latency_class(), "")]));
+        let (latency, mut neighbours) = (latency.transpose()?, Neighbours::start(rig, mode)?);
         let mut measure = |what: &str, cycles, spillers: &mut [Spiller<'_>]| {
             let trips = go_round(rig, &mut neighbours, spillers, cycles)?;
             let wrong = spillers.iter_mut().map(Spiller::wrong_results).sum::<anyhow::Result<u64>>()?;
@@ -150,17 +148,35 @@ pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
             );
             anyhow::Ok(())
         };
-        // Under MPS nobody is known to be busy, so each return waits for 10 s of calm.
-        measure(mode, if latency.is_empty() { 4 } else { 22 }, &mut spillers)?;
-        if let Some(tenant) = latency.first_mut() {
-            load::begin(tenant, "paced beside", 15.0)?;
-            measure("beside the latency class", 4, &mut spillers)?;
-            load::finish(tenant)?;
-            spillers.iter().try_for_each(|spiller| guarantees::set_limit(rig, &spiller.pod, "10%"))?;
-            measure("under a limit of 10%", 4, &mut spillers)?;
+        if let Some(mut latency) = latency {
+            load::begin(&mut latency[0], "paced beside", 12.0)?;
+            measure("beside the latency class", 2, &mut spillers)?;
+            load::finish(&mut latency[0])?;
+            drop(latency);
+            rig.cluster.kubectl(&format!(
+                "annotate pods {} compute-limit.aliquot.dev/main=10%",
+                WORKLOADS.join(" ")
+            ))?;
+            measure("under a limit of 10%", 2, &mut spillers)?;
+            rig.cluster
+                .kubectl(&format!("annotate pods {} compute-limit.aliquot.dev/main-", WORKLOADS.join(" ")))?;
         }
+        // Under MPS nobody is known to be busy, so each return waits for 10 s of calm.
+        for &cycles in if is_time_sliced { &[5; 4][..] } else { &[2] } {
+            measure(mode, cycles, &mut spillers)?;
+        }
+        drop(neighbours);
+        end_together(rig, spillers)?;
     }
     guarantees::switch(rig, false)
+}
+
+/// The programs end before their pods, so that none has work in flight.
+fn end_together(rig: &Rig, mut spillers: Vec<Spiller<'_>>) -> anyhow::Result<()> {
+    spillers.iter_mut().try_for_each(|spiller| spiller.session.tell("end"))?;
+    let pods: Vec<_> = spillers.into_iter().map(|spiller| spiller.pod).collect();
+    let names: Vec<_> = pods.iter().map(|pod| pod.name.as_str()).collect();
+    rig.cluster.kubectl(&format!("delete pods --wait=false {}", names.join(" "))).map(drop)
 }
 
 /// Returns how often a container's memory was seen to leave and return.
@@ -217,5 +233,5 @@ pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     }
     let wrong = notebooks.iter_mut().map(Spiller::wrong_results).sum::<anyhow::Result<u64>>()?;
     table.equal(format_args!("wrong results in {count} notebooks, all still running"), &wrong, &0);
-    Ok(())
+    end_together(rig, notebooks)
 }

@@ -33,8 +33,10 @@ pub(crate) fn note(state: &mut State, uuid: &GpuUuid, now: Time) {
                 .any(|process| busy.contains_key(&process.pid));
             idle_since = (!computes).then(|| idle_since.unwrap_or(now));
         }
-        // During a move, the same memory may show both on the card and as spilled.
-        let is_settled = container.on(uuid).spill.order.is_none() && !container.on(uuid).spill.has_grown;
+        // During a move, the same memory may show both on the card and as spilled. A late move outlasts its order.
+        let spill = &container.on(uuid).spill;
+        let is_late = spill.failure.is_some_and(|(time, _)| now < time + Duration::from_mins(1));
+        let is_settled = spill.order.is_none() && !spill.has_grown && !is_late;
         let spilled = is_settled.then(|| container.spilled(&latest.sample));
         let held = spilled.into_iter().chain([used]).sum::<Mebibytes>().min(grant.terms.limit).max(used);
         let activity = Activity { peak: peak.max(held), idle_since };

@@ -10,7 +10,7 @@ use crate::{
     values::{Sample, Time},
 };
 
-/// A container has this long to shrink, and a second more for each gibibyte.
+/// A container has this long to shrink, and a second more for each gibibyte that leaves its GPU.
 const PATIENCE: Duration = Duration::from_secs(5);
 const LONGEST_PATIENCE: Duration = Duration::from_mins(1);
 /// A container that could not shrink is not asked again for this long.
@@ -19,6 +19,7 @@ const REST: Duration = Duration::from_secs(10);
 const EVENT_PERIOD: Duration = Duration::from_mins(10);
 
 pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
+    let patience = (PATIENCE + Duration::from_millis(leaving(state, sample, now).0)).min(LONGEST_PATIENCE);
     let mut has_spilled = false;
     for (id, grant) in state.grants.iter_mut().filter(|(_, grant)| grant.terms.has_thread_that_spills()) {
         let Some(container) = &mut grant.container else { continue };
@@ -31,11 +32,10 @@ pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
             format!("{} {}", container.id, now.as_secs() / EVENT_PERIOD.as_secs()),
         );
         let spill = &mut container.on_mut(&sample.gpu).spill;
-        if let (Some(Order::Shrink(target)), Some((since, from))) = (spill.order, spill.shrinking_since) {
-            let patience = PATIENCE + Duration::from_millis(from.bytes().saturating_sub(target) >> 20);
+        if let (Some(Order::Shrink(target)), Some((since, _))) = (spill.order, spill.shrinking_since) {
             if used.bytes() <= target {
                 spill.order = None;
-            } else if obstacle.is_some() || now >= since + patience.min(LONGEST_PATIENCE) {
+            } else if obstacle.is_some() || now >= since + patience {
                 (spill.order, spill.failure) = (None, Some((now, obstacle)));
             }
         }
@@ -57,6 +57,19 @@ pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
     if let Some(gpu) = state.gpus.known.get_mut(&sample.gpu) {
         gpu.has_spilled = has_spilled;
     }
+}
+
+/// What is leaving the GPU, or has just left it. Moves at the same time share one link and one host, and slow each other.
+fn leaving(state: &State, sample: &Sample, now: Time) -> Mebibytes {
+    let of = |(_, container): (_, &Container)| {
+        let spill = &container.on(&sample.gpu).spill;
+        let (_, from) = spill.shrinking_since.filter(|&(since, _)| now < since + LONGEST_PATIENCE)?;
+        Some(from.saturating_sub(match spill.order {
+            Some(Order::Shrink(target)) => Mebibytes::from_bytes_rounding_down(target),
+            _ => sample.used_by(&container.id),
+        }))
+    };
+    state.held().filter_map(of).sum()
 }
 
 /// Why the container can move no more, once each of its processes has said so.

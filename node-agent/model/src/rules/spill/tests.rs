@@ -120,6 +120,22 @@ fn a_container_that_cannot_spill_is_evicted_and_told_why() {
 }
 
 #[test]
+fn containers_that_spill_at_the_same_time_get_the_time_that_all_their_memory_needs() {
+    let (mut node, tenants) = (node(), [Tenant("a", 9000, 0, true), Tenant("b", 9000, 0, true)]);
+    node.start("large", &fraction(16_000, 16_000)).unwrap();
+    hold(&mut node, 1, 0, &tenants, 0);
+    let mut seconds_until_eviction = 0;
+    while node
+        .sample_with(0, &tenants.map(|tenant| (tenant.0, tenant.1)), &[("large", 15_900)], None)
+        .is_empty()
+    {
+        seconds_until_eviction += 1;
+        assert!(seconds_until_eviction < 60);
+    }
+    assert_eq!(seconds_until_eviction, 5 + 16);
+}
+
+#[test]
 fn a_claimant_with_an_older_guard_is_served_by_eviction_while_it_still_waits() {
     let (mut node, tenants) = (node(), [Tenant("a", 3000, 0, true)]);
     node.state.container_mut(&id("claimant")).unwrap().guard_follows_directions = false;

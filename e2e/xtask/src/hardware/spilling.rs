@@ -60,7 +60,8 @@ impl<'a> Spiller<'a> {
 }
 
 impl<'a> Neighbours<'a> {
-    fn start(rig: &'a Rig, mode: &str) -> anyhow::Result<Self> {
+    /// `spare_blocks` of 64 MiB stay free, because spilled memory returns only while some room is left beside it.
+    fn start(rig: &'a Rig, mode: &str, spare_blocks: usize) -> anyhow::Result<Self> {
         require_spilling(rig)?;
         let claimant = rig.cluster.pod("claimant").limit("32Gi").mode(mode).start()?;
         let filler = rig.cluster.pod("filler").with_nvidia_runtime().start()?;
@@ -70,8 +71,7 @@ impl<'a> Neighbours<'a> {
             _pods: [claimant, filler],
         };
         both.filler.ask("fill")?;
-        // Spilled memory returns only while some room is left beside it.
-        both.filler.take(&["free"; 3])?;
+        both.filler.take(&vec!["free"; spare_blocks])?;
         Ok(both)
     }
 }
@@ -87,7 +87,7 @@ pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let mut burster = Spiller::start(plan(rig, "burster").create()?, "torch", 12)?;
     burster.session.answer()?;
     let (whole, mut neighbours) =
-        (rig.nvml.usage(&burster.pod)?.now, Neighbours::start(rig, "time-slicing")?);
+        (rig.nvml.usage(&burster.pod)?.now, Neighbours::start(rig, "time-slicing", 3)?);
     let mut slowest = [0.0_f64; 2];
     for _ in 0..3 {
         let start = Instant::now();
@@ -136,9 +136,16 @@ pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         let is_time_sliced = mode == "time-slicing";
         let latency =
             is_time_sliced.then(|| load::start([(rig.python_pod("latency").in_latency_class(), "")]));
-        let (latency, mut neighbours) = (latency.transpose()?, Neighbours::start(rig, mode)?);
+        let (latency, mut neighbours) =
+            (latency.transpose()?, Neighbours::start(rig, mode, WORKLOADS.len())?);
         let mut measure = |what: &str, cycles, spillers: &mut [Spiller<'_>]| {
-            let trips = go_round(rig, &mut neighbours, spillers, cycles)?;
+            // By the time that an error reaches the caller, the pods are gone.
+            let trips = go_round(rig, &mut neighbours, spillers, cycles).inspect_err(|error| {
+                eprintln!(
+                    "{error:#}\n{}",
+                    rig.cluster.kubectl("aliquot top --output=wide").unwrap_or_default()
+                );
+            })?;
             let wrong = spillers.iter_mut().map(Spiller::wrong_results).sum::<anyhow::Result<u64>>()?;
             table.row(
                 format_args!("{what}: wrong results in {trips} round trips"),
@@ -189,7 +196,9 @@ fn go_round(
     let bursts = spillers.iter().map(|spiller| Ok(rig.nvml.usage(&spiller.pod)?.now - REQUEST));
     let (claim, mut trips) = (bursts.sum::<anyhow::Result<u64>>()? - 256, 0);
     for _ in 0..cycles {
+        let start = Instant::now();
         neighbours.claimant.take(&[&format!("alloc {claim}")])?;
+        eprintln!("  {claim} MiB left the card in {:.1?}", start.elapsed());
         for spiller in spillers {
             trips += usize::from(rig.nvml.usage(&spiller.pod)?.now < REQUEST + 1024);
         }

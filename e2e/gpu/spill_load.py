@@ -1,4 +1,4 @@
-"""spill_load.py NAME GIB: changes and checks that much GPU memory with one framework, while the memory may move.
+"""spill_load.py NAME GIB: changes and checks that much GPU memory with one framework, while it may move.
 
 count     answers with the steps so far, and how many gave a wrong result
 rest      stops computing
@@ -41,7 +41,9 @@ def counting(size: int, pieces: int, as_graph: bool = False) -> Step:
 
     def step() -> bool:
         replay()
-        return bool((torch.stack([tensor.sum() for tensor in tensors]) == starts + next(steps) * length).all())
+        return bool(
+            (torch.stack([tensor.sum() for tensor in tensors]) == starts + next(steps) * length).all()
+        )
 
     return step
 
@@ -83,7 +85,9 @@ def with_arrays(name: str, size: int) -> Step:
         taken = next(steps)
         for index in range(len(held)):
             held[index] += 1
-        return all(bool((one - index - taken == arrays.arange(length)).all()) for index, one in enumerate(held))
+        return all(
+            bool((one - index - taken == arrays.arange(length)).all()) for index, one in enumerate(held)
+        )
 
     return step
 

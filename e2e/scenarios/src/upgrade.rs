@@ -86,9 +86,9 @@ fn with_new_features_in_use(cluster: &Cluster, roll_back: impl FnOnce() -> Outco
     let gpu = u32::from(notebook.gpu_uuid()? != cluster.get("gpunode/node1")?["status"]["gpus"][0]["uuid"]);
 
     // A container with no fraction fills the card, so the notebook's next block starts in host memory.
-    let plain = cluster.pod("plain").with_nvidia_runtime().start()?;
+    let stranger = cluster.pod("plain").with_nvidia_runtime().start()?;
     let mut filler =
-        plain.session(&format!("env CUDA_VISIBLE_DEVICES={} probe shell", notebook.gpu_uuid()?))?;
+        stranger.session(&format!("env CUDA_VISIBLE_DEVICES={} probe shell", notebook.gpu_uuid()?))?;
     filler.take(&["context"]).and_then(|()| filler.ask("fill"))?;
     kernel.take(&["data 200"])?;
     let mut check = || {

@@ -72,9 +72,9 @@ pub(super) fn floors_and_latency(rig: &Rig, table: &mut Table) -> anyhow::Result
         let part = 100.0 * rates[0] / rates.iter().sum::<f64>();
         let what = format_args!("guarantees {on}: 60% beside four with no share");
         if on {
-            table.row(what, describe(&rates), "at least 58", part >= 58.0)
+            table.row(what, describe(&rates), "at least 58", part >= 58.0);
         } else {
-            table.note(what, describe(&rates))
+            table.note(what, describe(&rates));
         }
         annotate("compute.aliquot.dev/main-")?;
     }

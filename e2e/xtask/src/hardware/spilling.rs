@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use testbed::{Pod, PodPlan, Session, Table, figure, until};
 
 use super::{Rig, guarantees, load};
@@ -102,7 +102,7 @@ pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         let back = start.elapsed().as_secs_f64();
         table.note(format_args!("{moved} MiB out and back, s"), format_args!("{claim:.2}, {back:.2}"));
         slowest = [slowest[0].max(claim), slowest[1].max(back)];
-        until("all memory is back", || Ok(ensure!(burster.spilled()? == 0.0, "some is spilled")))?;
+        until("all memory is back", || (burster.spilled()? == 0.0).then_some(()).context("some is spilled"))?;
     }
     let [claim, back] = slowest;
     table.row(

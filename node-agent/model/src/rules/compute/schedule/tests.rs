@@ -84,14 +84,14 @@ fn sampled(node: &mut Node, names: &[&str], seed: u64) -> (u64, u64) {
             other => panic!("{name} has {other:?}"),
         };
         let slices: Vec<_> = names.iter().map(work).collect();
-        let (round, mut seen) =
+        let (round, mut reading) =
             (slices.iter().sum::<u64>(), names.iter().map(|&name| (name, 0)).collect::<Vec<_>>());
         parts.push(slices[0] * 100 / round);
         for _ in 0..6 {
             let moment = random.u64(..round);
-            seen[(0..names.len()).find(|&last| moment < slices[..=last].iter().sum()).unwrap()].1 += 16;
+            reading[(0..names.len()).find(|&last| moment < slices[..=last].iter().sum()).unwrap()].1 += 16;
         }
-        run(node, 1, &seen);
+        run(node, 1, &reading);
     }
     (parts[0], parts.iter().sum::<u64>() / 60)
 }

@@ -138,7 +138,11 @@ impl Image {
         ] {
             files.insert(name.into(), Entry::File(content.to_string().into(), 0o644));
         }
-        fs::write(path, pack(&files)?).with_context(|| format!("cannot write {}", path.display()))
+        // A cluster that is starting may be reading the archive that this replaces.
+        let draft = path.with_extension(std::process::id().to_string());
+        fs::write(&draft, pack(&files)?)
+            .and_then(|()| fs::rename(&draft, path))
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 
     fn add(&mut self, path: &str, entry: Entry) {

@@ -2,7 +2,7 @@
 
 use crate::{
     allocation, call::Kind, driver::Driver, memory_info, process::Process, reclaim::Outcome, sharing, spill,
-    time_slice, worker,
+    time_slice, work,
 };
 
 pub(crate) fn handle(process: &mut Process, driver: Driver<'_>) -> Outcome {
@@ -12,7 +12,7 @@ pub(crate) fn handle(process: &mut Process, driver: Driver<'_>) -> Outcome {
     }
     let outcome = spill::recall(process, driver, watched).unwrap_or_else(|| by_kind(process, driver));
     if let Outcome::Done(Ok(_)) = outcome {
-        worker::record(process, driver, watched);
+        work::record(process, driver, watched);
     }
     outcome
 }

@@ -17,7 +17,7 @@ use crate::{
     reclaim::{Outcome, PostedRequest},
     retry::Retries,
     state::State,
-    stderr, threads, worker,
+    stderr, threads, work,
 };
 
 /// With the 100 retries that [`Retries`] allows, an allocation usually waits for at most 5 s.
@@ -78,14 +78,15 @@ fn with_thread<T>(process: &mut Process, handle: impl FnOnce(&mut Process) -> T)
     let needs_thread =
         |process: &Process| process.worker.as_ref().is_some_and(|worker| !worker.gpus.is_empty());
     let (has_thread, result) = (needs_thread(process), handle(process));
-    // SAFETY: `work` takes no argument.
-    if !has_thread && needs_thread(process) && unsafe { threads::spawn(work, ptr::null_mut()) }.is_none() {
+    // SAFETY: `run_thread` takes no argument.
+    let start = || unsafe { threads::spawn(run_thread, ptr::null_mut()) };
+    if !has_thread && needs_thread(process) && start().is_none() {
         stderr::warn("cannot start the guard's thread, so this process is neither paused nor spilled");
     }
     result
 }
 
-extern "C" fn work(_: *mut c_void) -> *mut c_void {
+extern "C" fn run_thread(_: *mut c_void) -> *mut c_void {
     // SAFETY: the name ends in a NUL.
     unsafe { libc::syscall(libc::SYS_prctl, libc::PR_SET_NAME, c"aliquot-guard".as_ptr()) };
     let Ok(limits) = Limits::open(Paths::IN_CONTAINER.limits) else { return ptr::null_mut() };
@@ -101,7 +102,7 @@ extern "C" fn work(_: *mut c_void) -> *mut c_void {
     };
     loop {
         let seen = limits.version();
-        let wake = State::with_process(|process| worker::round(process, driver, &System, now())).flatten();
+        let wake = State::with_process(|process| work::round(process, driver, &System, now())).flatten();
         limits.wait_for_change(seen, wake.map(|wake| wake.saturating_sub(now())));
     }
 }

@@ -6,7 +6,7 @@
 //! nothing until a process first calls the NVIDIA driver.
 //!
 //! A call enters in `hook`, is decoded in `call`, and goes through `dispatch` to the module for its kind. In a container
-//! that may spill or be paused, each process that uses a GPU also gets one thread, whose work is in `worker`.
+//! that may spill or be paused, each process that uses a GPU also gets one thread, whose loop calls `work`.
 //!
 //! The shipped build (profile `tenant`) has no standard library, and exports `ioctl` alone.
 #![cfg_attr(panic = "abort", no_std)]
@@ -41,4 +41,5 @@ mod tests;
 #[cfg(not(test))]
 mod threads;
 mod time_slice;
+mod work;
 mod worker;

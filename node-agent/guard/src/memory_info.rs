@@ -5,7 +5,6 @@ use crate::{
     buffer::Buffer,
     driver::{Driver, Reply},
     process::Process,
-    spill,
 };
 
 /// The `NV2080_CTRL_FB_INFO_INDEX_*` values for RAM, total RAM, heap, mappable heap and usable RAM.
@@ -56,6 +55,6 @@ fn shown_free(process: &Process, driver: Driver<'_>, gpu_free: u64) -> u64 {
     let used = process.target_gpu(driver).map_or(0, |gpu| process.ledger.used(gpu));
     // Programs subtract this from the total, which is never more than the card.
     let card = process.worker.as_ref().and_then(|worker| worker.card_bytes).unwrap_or(u64::MAX);
-    let with_host = gpu_free.saturating_add(spill::host_room(process)).min(card.max(gpu_free));
+    let with_host = gpu_free.saturating_add(process.host_room()).min(card.max(gpu_free));
     limits.limit().saturating_sub(used).min(with_host.max(limits.request().saturating_sub(used)))
 }

@@ -1,6 +1,6 @@
 //! What the guard knows about one process: its ledger, and the driver objects that the process has created.
 
-use aliquot_ledger::{Errno, Gpu, Ledger, Paths};
+use aliquot_ledger::{Errno, Gpu, Ledger, Paths, now};
 
 use crate::{
     driver::Driver,
@@ -42,6 +42,15 @@ impl Process {
     /// What the container holds on the GPU itself. Only a container with a worker can have anything elsewhere.
     pub(crate) fn resident(&self, gpu: Gpu) -> u64 {
         if self.worker.is_some() { self.ledger.resident(gpu) } else { self.ledger.used(gpu) }
+    }
+
+    /// How much more the container could hold in host memory. It is 0 in a process that does not spill.
+    pub(crate) fn host_room(&self) -> u64 {
+        if self.worker.as_ref().is_some_and(|worker| worker.may_spill) {
+            self.ledger.host_room(now())
+        } else {
+            0
+        }
     }
 
     /// Returns the GPU of the call's parent or target object.

@@ -9,7 +9,6 @@ use aliquot_ledger::Gpu;
 use crate::{
     driver::{Driver, Reply},
     process::Process,
-    spill,
 };
 
 /// The result of handling a driver call once.
@@ -42,7 +41,7 @@ pub(crate) fn request_if_full(
 
 pub(crate) fn may_request(process: &Process, gpu: Gpu, bytes: u64) -> bool {
     process.resident(gpu).saturating_add(bytes) <= process.ledger.limits().request()
-        || spill::host_room(process) > 0
+        || process.host_room() > 0
 }
 
 pub(crate) fn request(process: &Process, driver: Driver<'_>, reply: Reply, gpu: Gpu, bytes: u64) -> Outcome {

@@ -139,12 +139,3 @@ pub(crate) fn recall(process: &mut Process, driver: Driver<'_>, watched: Watched
     }
     None
 }
-
-/// How much more the container could hold in host memory. It is 0 in a process that does not spill.
-pub(crate) fn host_room(process: &Process) -> u64 {
-    if process.worker.as_ref().is_some_and(|worker| worker.may_spill) {
-        process.ledger.host_room(now())
-    } else {
-        0
-    }
-}

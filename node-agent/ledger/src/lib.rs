@@ -14,6 +14,7 @@
 mod block_table;
 mod budget;
 mod contexts;
+mod directing;
 mod directions;
 mod gpu;
 mod layout;

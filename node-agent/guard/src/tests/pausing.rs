@@ -15,7 +15,7 @@ use crate::{
     dispatch,
     driver::{Driver, Watched},
     process::Process,
-    worker,
+    work,
 };
 
 /// Whether the process's channel is paused.
@@ -71,7 +71,7 @@ impl Program {
         let handle =
             |plain: Driver<'_>| dispatch::handle(&mut self.guard, Driver { watched: Some(watched), ..plain });
         if with_call(device, number, call, &answer, handle).is_none() {
-            worker::record(&mut self.guard, Self::own_driver(), watched);
+            work::record(&mut self.guard, Self::own_driver(), watched);
         }
     }
 
@@ -101,7 +101,7 @@ impl Program {
         let (start, end) = (PERIOD * periods.start, PERIOD * periods.end);
         let (mut now, mut running, mut rounds) = (start, Duration::ZERO, 0);
         while now < end {
-            let wake = worker::round(&mut self.guard, Self::own_driver(), &self.channel, now);
+            let wake = work::round(&mut self.guard, Self::own_driver(), &self.channel, now);
             let next = wake.map_or(end, |wake| wake.min(end));
             running += if self.channel.0.get() { Duration::ZERO } else { next.saturating_sub(now) };
             (now, rounds) = (next, rounds + 1);

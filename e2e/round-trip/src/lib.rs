@@ -8,7 +8,7 @@ use std::{
     sync::{LazyLock, Mutex, MutexGuard, PoisonError},
 };
 
-use aliquot_mover::{Branch, Call, Kernel, Mover, Place};
+use aliquot_mover::{Branch, Call, Growth, Kernel, Mover, Place};
 
 type Ioctl = unsafe extern "C" fn(c_int, c_ulong, *mut u8) -> c_int;
 
@@ -70,7 +70,7 @@ pub extern "C" fn move_everything(to_host: bool) -> i64 {
         if to_host {
             _ = mover.select_to_spill(gpu, bytes, bytes);
         } else {
-            mover.select_to_restore(gpu, bytes, bytes);
+            mover.select_to_restore(gpu, bytes, bytes, Growth::ByAnyAmount);
         }
         total += bytes.cast_signed();
     }

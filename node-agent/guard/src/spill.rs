@@ -5,7 +5,7 @@
 use core::time::Duration;
 
 use aliquot_ledger::{Gpu, Ledger, Obstacle, Order, now};
-use aliquot_mover::{Error, Kernel, Mover, Shortfall};
+use aliquot_mover::{Error, Growth, Kernel, Mover, Shortfall};
 
 use crate::{
     driver::{Driver, Reply, Watched},
@@ -55,7 +55,10 @@ pub(crate) fn select(
             let free = free_bytes().unwrap_or(0).saturating_sub(HEADROOM);
             // The limit may have been lowered since the order was given.
             let allowed = target.min(ledger.limits().limit()).saturating_sub(resident);
-            mover.select_to_restore(instance.instance(), allowed, free);
+            let request = ledger.limits().request();
+            let completes_request = resident < request && resident.saturating_add(allowed) >= request;
+            let growth = if completes_request { Growth::ByAnyAmount } else { Growth::IfWorthwhile };
+            mover.select_to_restore(instance.instance(), allowed, free, growth);
         }
         gpu.report.obstacle = shortfall.filter(|_| !mover.has_selected()).map(|shortfall| match shortfall {
             Shortfall::Immovable => Obstacle::Immovable,

@@ -44,7 +44,7 @@ pub use error::{Cause, Error, Failure};
 use inventory::{Inventory, Sequel};
 pub use kernel::Kernel;
 use pausing::Held;
-pub use selection::{Shortfall, Spilled};
+pub use selection::{Growth, Shortfall, Spilled};
 
 /// One for each process. A forked child needs a new one.
 pub struct Mover {
@@ -121,8 +121,8 @@ impl Mover {
     }
 
     /// Selects at most `allowed` bytes to return to a card that has `free` bytes free.
-    pub fn select_to_restore(&mut self, gpu: u32, allowed: u64, free: u64) {
-        selection::to_restore(&mut self.blocks_mut(gpu).unwrap_or_default(), allowed, free);
+    pub fn select_to_restore(&mut self, gpu: u32, allowed: u64, free: u64, growth: Growth) {
+        selection::to_restore(&mut self.blocks_mut(gpu).unwrap_or_default(), allowed, free, growth);
     }
 
     /// Selects the spilled blocks that must be on the card before this call is made. Returns their GPU and their size.

@@ -15,6 +15,13 @@ pub struct Spilled {
     pub pinned: u64,
 }
 
+/// When the part of a block that is on the card is made larger.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Growth {
+    IfWorthwhile,
+    ByAnyAmount,
+}
+
 /// Why less than was asked can leave the card.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shortfall {
@@ -71,7 +78,7 @@ pub(crate) fn to_spill(
 
 /// Takes the blocks that fit both in `allowed` and in what the card has `free`. Only when no whole block is allowed
 /// does it take a part of one, since room may still be on its way.
-pub(crate) fn to_restore(blocks: &mut [&mut Block], allowed: u64, free: u64) {
+pub(crate) fn to_restore(blocks: &mut [&mut Block], allowed: u64, free: u64, growth: Growth) {
     let off_card = |block: &Block| block.bytes - block.bytes_on_card();
     let (mut room, mut is_any_allowed) = (allowed.min(free), false);
     for block in blocks.iter_mut().filter(|block| block.can_leave(Place::Host)) {
@@ -93,7 +100,8 @@ pub(crate) fn to_restore(blocks: &mut [&mut Block], allowed: u64, free: u64) {
     if let Some(block) = divisible.min_by_key(|block| (block.part.is_none(), block.bytes)) {
         block.step = match block.part {
             None => Some(Step::PartBack(bytes)),
-            Some(part) => (bytes >= LEAST_GROWTH.max(part.bytes / 8)).then_some(Step::PartOut),
+            Some(part) if growth == Growth::IfWorthwhile && bytes < LEAST_GROWTH.max(part.bytes / 8) => None,
+            Some(_) => Some(Step::PartOut),
         };
     }
 }

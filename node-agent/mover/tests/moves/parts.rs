@@ -1,6 +1,6 @@
 //! A spilled block whose start is on the card.
 
-use aliquot_mover::{Call, Error, Place};
+use aliquot_mover::{Call, Error, Growth, Place};
 
 use crate::{
     bytes::{request, structure},
@@ -30,6 +30,18 @@ fn a_part_returns_if_the_whole_block_may_not_and_grows_until_it_is_whole() {
     }
     assert_eq!(program.place_of(block), Place::Card);
     program.assert_unharmed();
+}
+
+#[test]
+fn a_part_grows_by_a_little_when_the_caller_insists() {
+    let (mut program, _) = spilled_block();
+    program.restore(100 * MIB).unwrap();
+    for allowed in [10, 110] {
+        program.mover.select_to_restore(GPU, allowed * MIB, u64::MAX, Growth::ByAnyAmount);
+        program.mover.move_selected(&program.machine).unwrap();
+    }
+    assert_eq!(program.spilled(), [402, 512]);
+    program.machine.compute();
 }
 
 #[test]

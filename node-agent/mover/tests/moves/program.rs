@@ -145,7 +145,7 @@ impl Program {
     }
 
     pub(crate) fn restore(&mut self, bytes: u64) -> Result<(), Error> {
-        self.mover.select_to_restore(GPU, bytes, u64::MAX);
+        self.mover.select_to_restore(GPU, bytes, u64::MAX, aliquot_mover::Growth::IfWorthwhile);
         self.mover.move_selected(&self.machine)
     }
 

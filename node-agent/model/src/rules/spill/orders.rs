@@ -2,6 +2,8 @@
 //!
 //! Only an idle container gives up its burst for another's, so two busy ones never trade places.
 
+use core::mem;
+
 use aliquot_crds::{ComputeMode, Mebibytes};
 use aliquot_ledger::Order;
 
@@ -144,10 +146,13 @@ impl Room {
     }
 
     fn restore(&mut self, members: &mut [Member]) {
+        // A request counts for more than the room that a neighbour may want next.
+        let kept = mem::replace(&mut self.kept, SLACK / 2);
         for index in 0..members.len() {
             let (whole, request) = (members[index].whole, members[index].request);
             self.grow(members, index, whole.min(request), |_| true);
         }
+        self.kept = kept;
         for index in 0..members.len() {
             if members[index].is_busy {
                 self.grow(members, index, members[index].whole, |donor| {

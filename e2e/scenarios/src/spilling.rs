@@ -19,20 +19,21 @@ fn a_burst_moves_to_the_host_for_a_request_and_comes_back_with_its_data() -> Out
     let (large, engine) =
         (cluster.pod("large").limit("77Gi").start()?, cluster.pod("engine").limit("1536Mi").start()?);
     cluster.gpu_node_condition("SpillProved")?;
-    let mut kernel = notebook.probe(&["context", "alloc 400", "data 200", "data 200"])?;
+    // The blocks that move are small, because the simulated driver copies slowly and a late move ends in eviction.
+    let mut kernel = notebook.probe(&["context", "alloc 480", "data 40", "data 40"])?;
     let (_held, mut claimant) = (large.probe(&["create 78848"])?, engine.probe(&["create 1000"])?);
 
-    claimant.take(&["create 500"])?;
-    // Both blocks of 200 MiB leave, and a part of one returns, so that all of the request is on the card.
-    wait_for_spilled(&notebook, 518 + 800 - 1024)?;
+    claimant.take(&["create 530"])?;
+    // Both blocks of 40 MiB leave, and a part of one returns, so that all of the request is on the card.
+    wait_for_spilled(&notebook, 518 + 560 - 1024)?;
     kernel.take(&["check", "fork-while-allocating 3", "check"])?;
     assert!(notebook.event("GpuMemorySpilled")?.contains("is in host memory"));
 
-    assert_eq!(figure::<u64>(&kernel.ask("info")?, "free_mib")?, 2048 - 518 - 800, "the host has room");
+    assert_eq!(figure::<u64>(&kernel.ask("info")?, "free_mib")?, 2048 - 518 - 560, "the host has room");
     kernel.take(&["data 300", "check"])?;
-    assert_eq!(kernel.ask("alloc 500")?, "refused", "spilled memory counts against the limit");
-    wait_for_spilled(&notebook, 594)?;
-    assert!(cluster.kubectl("aliquot top --output=wide")?.contains("594Mi"));
+    assert_eq!(kernel.ask("alloc 700")?, "refused", "spilled memory counts against the limit");
+    wait_for_spilled(&notebook, 354)?;
+    assert!(cluster.kubectl("aliquot top --output=wide")?.contains("354Mi"));
 
     cluster.replace_daemon("aliquot-agent")?;
     kernel.take(&["check", "launch spin"])?;
@@ -40,7 +41,7 @@ fn a_burst_moves_to_the_host_for_a_request_and_comes_back_with_its_data() -> Out
     wait_for_spilled(&notebook, 0)?;
     // The watchdog and the next spill go by NVML, so it must count what has returned against the process again.
     notebook
-        .wait_for_metric("aliquot_container_memory_used_bytes", Some(f64::from((518_u32 + 1100) << 20)))?;
+        .wait_for_metric("aliquot_container_memory_used_bytes", Some(f64::from((518_u32 + 860) << 20)))?;
     notebook.event("GpuMemoryRestored")?;
     kernel.take(&["check"])
 }

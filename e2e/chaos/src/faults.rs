@@ -199,12 +199,17 @@ impl Fault {
             trial.kept_down().insert(daemon.clone());
             _ = cluster.stop_daemon(daemon, "KILL");
         }
+        // All are noted first, because the end of a shared process namespace takes the pod's other containers with it.
+        let mut doomed = vec![];
         for process in cluster.processes()? {
             let cgroup = process.read("cgroup");
             if cgroup.contains(&format!("/node{node}/")) && cgroup.contains("/k8s.io/") {
                 trial.judge().expect_cgroup_to_end(cgroup);
-                _ = cluster.signal_process(process.pid, "KILL");
+                doomed.push(process.pid);
             }
+        }
+        for pid in doomed {
+            _ = cluster.signal_process(pid, "KILL");
         }
         sleep(self.lasts);
         trial.kept_down().retain(|daemon| !daemons.contains(daemon));

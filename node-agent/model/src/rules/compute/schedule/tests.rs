@@ -75,7 +75,7 @@ fn a_floor_holds_against_any_number_of_processes_and_nobody_is_paused_for_it() {
 }
 
 /// Runs a minute in which every container has work, on a driver that sees one running process at each look. Returns the
-/// first container's least part of the first round, and its mean part, in percent.
+/// first container's part of the first round, and its mean part, in percent.
 fn sampled(node: &mut Node, names: &[&str], seed: u64) -> (u64, u64) {
     let (mut random, mut parts) = (fastrand::Rng::with_seed(seed), vec![]);
     for _ in 0..60 {

@@ -1,4 +1,7 @@
-"""Samples NVML without pause. For each container id on standard input, prints that container's use."""
+"""For each container id on standard input, prints that container's use by NVML.
+
+Between the lines `track` and `stop` it also samples without pause, to find each container's peak.
+"""
 
 import select
 import sys
@@ -29,17 +32,24 @@ def sample() -> Counter[str]:
 def main() -> None:
     pynvml.nvmlInit()
     peaks: Counter[str] = Counter()
+    period = None
     while True:
-        asked, _, _ = select.select([sys.stdin], [], [], 0.005)
+        asked, _, _ = select.select([sys.stdin], [], [], period)
         now = sample()
         peaks |= now
-        if asked:
-            container = sys.stdin.readline().strip()
-            if not container:
+        if not asked:
+            continue
+        match sys.stdin.readline().strip():
+            case "":
                 return
-            gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
-            card = pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used >> 20
-            print(f"now_mib={now[container]} peak_mib={peaks.pop(container, 0)} card_mib={card}", flush=True)
+            case "track" | "stop" as command:
+                period = 0.005 if command == "track" else None
+                print("ok", flush=True)
+            case container:
+                gpu = pynvml.nvmlDeviceGetHandleByIndex(0)
+                card = pynvml.nvmlDeviceGetMemoryInfo(gpu, pynvml.nvmlMemory_v2).used >> 20
+                peak = peaks.pop(container, 0)
+                print(f"now_mib={now[container]} peak_mib={peak} card_mib={card}", flush=True)
 
 
 if __name__ == "__main__":

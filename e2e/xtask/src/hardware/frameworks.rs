@@ -18,6 +18,7 @@ const WORKLOADS: [&str; 9] = [
 ];
 
 pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
+    let peaks = rig.nvml.track_peaks()?;
     let create = |name: &&str| {
         rig.python_pod(name)
             .limit(&format!("{LIMIT}Mi"))
@@ -26,7 +27,7 @@ pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     };
     for pod in WORKLOADS.iter().map(create).collect::<anyhow::Result<Vec<_>>>()? {
         pod.wait_for_container("ends", |status| status["state"]["terminated"].is_object())?;
-        let (log, peak) = (pod.log_with("")?, rig.nvml.usage(&pod)?.peak);
+        let (log, peak) = (pod.log_with("")?, peaks.of(&pod)?.0);
         let [right, refused] =
             ["right", "refused"].map(|name| figure(&log, name).unwrap_or_else(|_| "?".to_owned()));
         let passed = right == "True" && refused == "True" && (LIMIT / 2..=LIMIT).contains(&peak);

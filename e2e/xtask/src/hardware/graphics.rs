@@ -42,10 +42,11 @@ fn start<'a>(rig: &'a Rig, name: &str, api: &str, share: &str) -> anyhow::Result
 }
 
 fn cap(rig: &Rig, table: &mut Table, api: &str) -> anyhow::Result<()> {
+    let peaks = rig.nvml.track_peaks()?;
     let (mut tenant, total) = start(rig, api, api, "100%")?;
     table.equal(format_args!("{api}: total that it sees, MiB"), &total, &LIMIT);
     let filled = tenant.session.ask(&format!("fill {}", 2 * LIMIT))?;
-    let peak = rig.nvml.usage(&tenant.pod)?.peak;
+    let (peak, _) = peaks.of(&tenant.pod)?;
     table.row(
         format_args!("{api}: NVML's peak, MiB"),
         peak,

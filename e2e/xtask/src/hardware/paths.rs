@@ -10,18 +10,18 @@ const CONTEXT_OVERHEAD: u64 = 10;
 
 pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let pod = rig.python_pod("paths").limit(&format!("{LIMIT}Mi")).start()?;
-    let idle = rig.nvml.usage(&pod)?.card;
+    let (idle, tracked) = (rig.nvml.card()?, rig.nvml.track_peaks()?);
     let mut filler = pod.session("python3 /checks/fill_paths.py")?;
     for path in filler.answer()?.split(' ') {
         let (mut peaks, mut gaps, mut all_refused) = ([0; 2], [0; 2], true);
         for (position, processes) in [1, 8].into_iter().enumerate() {
             let answer = filler.ask(&format!("{path} {processes}"))?;
-            let usage = rig.nvml.usage(&pod)?;
+            let (peak, usage) = tracked.of(&pod)?;
             filler.take(&["end"])?;
             // NVML gives memory that only a descriptor holds to no process, but the card's total shows it.
             let exported = figure::<u64>(&answer, "exported_mib")?;
             let on_card = usage.card.saturating_sub(idle + processes * CONTEXT_OVERHEAD);
-            peaks[position] = usage.peak.max(if exported > 0 { on_card } else { 0 });
+            peaks[position] = peak.max(if exported > 0 { on_card } else { 0 });
             gaps[position] = figure::<u64>(&answer, "counted_mib")?.abs_diff(usage.now + exported);
             all_refused &= figure::<u64>(&answer, "out_of_memory")? == processes;
             eprintln!("  {path}, {processes}: {answer} nvml_mib={} card_mib={}", usage.now, usage.card);

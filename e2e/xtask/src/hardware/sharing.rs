@@ -20,6 +20,7 @@ fn two_tenants(rig: &Rig, table: &mut Table, mode: &str) -> anyhow::Result<()> {
         let pod = rig.python_pod(&format!("torch-{gibibytes}gi")).limit(&format!("{gibibytes}Gi")).mode(mode);
         pod.running("python3 /checks/torch_tenant.py").create().map(|pod| (pod, gibibytes * 1024))
     };
+    let peaks = rig.nvml.track_peaks()?;
     let tenants = [start(4)?, start(8)?];
     // A tenant keeps its memory once it has been refused, so from here on both are full at once.
     for (pod, _) in &tenants {
@@ -53,7 +54,7 @@ fn two_tenants(rig: &Rig, table: &mut Table, mode: &str) -> anyhow::Result<()> {
             &figure(&log, "mps")?,
             &u8::from(mode == "sm-sharing"),
         );
-        let (peak, least) = (rig.nvml.usage(pod)?.peak, limit - STEP + 1);
+        let (peak, least) = (peaks.of(pod)?.0, limit - STEP + 1);
         table.row(
             format_args!("{name}: NVML's peak from outside, MiB"),
             peak,

@@ -15,7 +15,7 @@ pub(crate) fn note(state: &mut State, uuid: &GpuUuid, now: Time) {
         return;
     };
     // The driver lists a process that has done any work, also one whose part rounds to 0%.
-    let busy = gpu.utilization.as_ref().filter(|_| gpu.utilization_at == latest.at);
+    let busy = gpu.new_utilization();
     let mut has_changed = false;
     for grant in state.grants.values() {
         let Some(container) = &grant.container else { continue };

@@ -18,6 +18,10 @@ const UTILIZATION_WINDOW: Duration = Duration::from_secs(5);
 const SHORT_UTILIZATION_WINDOW: Duration = Duration::from_millis(1250);
 /// For a GPU from which memory is spilled, so that a container that wakes gets it back soon.
 const FAST_PERIOD: Duration = Duration::from_millis(500);
+/// A container that computes on spilled memory is many times slower, so room for it must be seen at once.
+const FASTEST_PERIOD: Duration = Duration::from_millis(125);
+/// The driver's utilization figures change only five times a second, so faster samples do without them.
+const SHORT_UTILIZATION_PERIOD: Duration = Duration::from_millis(450);
 /// For facts that rarely change, and for the GPUs of a node with no fractional container.
 const SLOW_PERIOD: Duration = Duration::from_secs(5);
 /// A busy driver can stall for several seconds and then recover.
@@ -92,6 +96,7 @@ fn next_reading(
     let is_scheduled = works && gpu.as_ref().is_some_and(|gpu| gpu.needs_utilization);
     let period = match gpu.as_ref() {
         _ if !works => SAMPLE_PERIOD,
+        Some(gpu) if gpu.computes_on_spilled => FASTEST_PERIOD,
         Some(gpu) if gpu.has_spilled => FAST_PERIOD,
         _ => period,
     };
@@ -104,10 +109,10 @@ fn next_reading(
         slot.described_at = now;
     }
     // A reading covers the last few seconds, so at this pace no container's work goes unseen.
+    let pace = if is_scheduled { SHORT_UTILIZATION_PERIOD } else { UTILIZATION_PERIOD };
     let utilization = utilization
-        || is_scheduled
-        || (has_containers
-            && slot.utilization_asked_at.is_none_or(|asked| now >= asked + UTILIZATION_PERIOD));
+        || ((is_scheduled || has_containers)
+            && slot.utilization_asked_at.is_none_or(|asked| now >= asked + pace));
     if utilization {
         slot.utilization_asked_at = Some(now);
     }

@@ -51,10 +51,12 @@ pub(crate) struct Gpu {
     pub(crate) claimants: BTreeSet<GrantId>,
     /// Whether one has been posted since the last sample was started.
     pub(crate) has_new_claim: bool,
-    /// Whether a plan for its containers follows their work, so that each sample needs the utilization.
+    /// Whether a plan for its containers follows their work, so that the utilization must be read often.
     pub(crate) needs_utilization: bool,
     /// Whether any memory is spilled from it, so that a container that wakes should be seen soon.
     pub(crate) has_spilled: bool,
+    /// One of the containers whose memory is spilled is busy.
+    pub(crate) computes_on_spilled: bool,
     /// Present once a round trip of memory has been wanted on it.
     pub(crate) round_trip: Option<RoundTrip>,
     pub(crate) dying: BTreeMap<Pid, Dying>,
@@ -97,6 +99,7 @@ impl Gpu {
             has_new_claim: false,
             needs_utilization: false,
             has_spilled: false,
+            computes_on_spilled: false,
             round_trip: None,
             dying: BTreeMap::new(),
             unbooked: vec![],
@@ -107,6 +110,13 @@ impl Gpu {
 
     pub(crate) fn sample(&self) -> Option<&Sample> {
         self.latest.as_ref().map(|timed| &timed.sample)
+    }
+
+    /// The utilization, if it came with the latest sample.
+    pub(crate) fn new_utilization(&self) -> Option<&BTreeMap<Pid, u32>> {
+        self.utilization
+            .as_ref()
+            .filter(|_| self.latest.as_ref().is_some_and(|latest| latest.at == self.utilization_at))
     }
 
     /// A container's part of the GPU's time in percent, if the driver tells.

@@ -17,7 +17,7 @@ pub(crate) use self::{
     grant::{Container, Detach, Grant, Phase, Reclaim, Written},
     known::Known,
     mps::{Client, ClientState, Mps},
-    tenancy::{Schedule, SlicePlan},
+    tenancy::{Schedule, SlicePlan, Tenancy},
 };
 use crate::{
     action::{Action, GrantWrite},

@@ -64,6 +64,9 @@ pub(crate) enum SlicePlan {
 }
 
 impl Tenancy {
+    /// A container that has not computed for this long is idle. One that has computed within it is busy.
+    pub(crate) const IDLE_AFTER: Duration = Duration::from_secs(4);
+
     pub(super) const NONE: Self = Self {
         spill: Spill {
             order: None,
@@ -80,4 +83,8 @@ impl Tenancy {
         is_demoted: false,
         above_compute_limit: None,
     };
+
+    pub(crate) fn is_busy(&self, now: Time) -> bool {
+        self.computed_at.is_some_and(|time| now < time + Self::IDLE_AFTER)
+    }
 }

@@ -17,7 +17,7 @@ use super::floors::{self, WHOLE};
 use crate::{
     prelude::*,
     rules::activity,
-    state::{Container, Gpu, Schedule, SlicePlan, State},
+    state::{Container, Gpu, Grant, Schedule, SlicePlan, State},
     values::{GrantId, ProcessKind, Terms, Time},
 };
 
@@ -66,8 +66,8 @@ impl Tenant {
 }
 
 pub(crate) fn plan(state: &mut State, uuid: &GpuUuid, now: Time) {
-    note_use(state, uuid, now);
     let Some(gpu) = state.gpus.known.get(uuid).filter(|gpu| gpu.needs_utilization) else { return };
+    note_use(&mut state.grants, gpu, now);
     let mut tenants = tenants(state, gpu, now);
     let mut busy: Vec<_> = tenants.iter_mut().filter(|tenant| !tenant.busy.is_empty()).collect();
     divide(&mut busy);
@@ -97,12 +97,10 @@ pub(crate) fn plan(state: &mut State, uuid: &GpuUuid, now: Time) {
 }
 
 /// Gives the latest reading a third of the weight in each process's mean.
-fn note_use(state: &mut State, uuid: &GpuUuid, now: Time) {
-    let gpu = state.gpus.known.get(uuid).filter(|gpu| gpu.needs_utilization);
-    let Some((sample, figures)) = gpu.and_then(|gpu| gpu.sample().zip(gpu.utilization.as_ref())) else {
-        return;
-    };
-    for container in state.grants.values_mut().filter_map(|grant| grant.container.as_mut()) {
+fn note_use(grants: &mut BTreeMap<GrantId, Grant>, gpu: &Gpu, now: Time) {
+    let Some((sample, figures)) = gpu.sample().zip(gpu.new_utilization()) else { return };
+    let uuid = &sample.gpu;
+    for container in grants.values_mut().filter_map(|grant| grant.container.as_mut()) {
         let processes = sample.processes_of(&container.id);
         if processes.is_empty() && !container.tenancies.contains_key(uuid) {
             continue;

@@ -2,8 +2,6 @@
 //!
 //! Only an idle container gives up its burst for another's, so two busy ones never trade places.
 
-use core::mem;
-
 use aliquot_crds::{ComputeMode, Mebibytes};
 use aliquot_ledger::Order;
 
@@ -11,16 +9,17 @@ use super::progress::can_shrink;
 use crate::{
     prelude::*,
     rules::activity,
-    state::{Grant, State},
+    state::{Grant, State, Tenancy},
     values::{GrantId, Sample, Time},
 };
 
-/// A container that has not computed for this long is idle. One that has computed within it is busy.
-const IDLE_AFTER: Duration = Duration::from_secs(4);
 /// How long room stays free for the container that it was made for, and how long memory that nobody needs stays out.
 const CALM: Duration = Duration::from_secs(10);
 /// What stays free for the driver's page tables, and the least that is worth a move back.
 const SLACK: u64 = 64;
+/// How far a guard's own count can be above NVML's. An order for all of a container's memory allows this much more, or
+/// its last few mebibytes could stay out for ever.
+const COUNT_TOLERANCE: u64 = 8;
 
 /// What booked requests need of the GPU now.
 #[derive(Default)]
@@ -50,7 +49,7 @@ pub(crate) fn idle_since(state: &State, grant: &Grant, sample: &Sample, now: Tim
     let activity = activity::of(state, &grant.held()?.id, &sample.gpu)?;
     activity
         .idle_since
-        .filter(|&since| grant.terms.mode == ComputeMode::TimeSlicing && now >= since + IDLE_AFTER)
+        .filter(|&since| grant.terms.mode == ComputeMode::TimeSlicing && now >= since + Tenancy::IDLE_AFTER)
 }
 
 /// Gives the orders. A wish is an allocation beyond a request that cannot be in host memory. Returns the containers
@@ -66,7 +65,7 @@ pub(crate) fn give(
     let ahead = state.held().filter_map(|(_, container)| container.on(&sample.gpu).spill.room_ahead);
     let ahead = ahead.filter(|&(time, _)| now < time + CALM).map(|(_, amount)| amount);
     let free = sample.free.saturating_sub(needs.claimed).0;
-    let mut room = Room { free, kept: ahead.sum::<Mebibytes>().0.saturating_add(SLACK) };
+    let (mut room, kept) = (Room { free }, ahead.sum::<Mebibytes>().0.saturating_add(SLACK));
 
     for (id, target) in &needs.shrinks {
         members.iter_mut().filter(|member| member.id == *id).for_each(|member| member.target = target.0);
@@ -77,10 +76,13 @@ pub(crate) fn give(
         for (id, amount) in wishes {
             unmet.extend((!room.meet_wish(&mut members, id, amount.0)).then(|| id.clone()));
         }
-        room.restore(&mut members);
+        room.restore(&mut members, kept);
     }
 
-    for Member { id, used, target, .. } in members {
+    for Member { id, used, mut target, whole, .. } in members {
+        if target == whole && target > used {
+            target += COUNT_TOLERANCE;
+        }
         let Some(container) = state.container_mut(&id) else { continue };
         let (spill, bytes) = (&mut container.on_mut(&sample.gpu).spill, Mebibytes(target).bytes());
         if target < used && !matches!(spill.order, Some(Order::Shrink(_))) {
@@ -107,7 +109,7 @@ fn members(state: &State, sample: &Sample, now: Time) -> Vec<Member> {
             whole: used.saturating_add(container.spilled(sample).0).min(grant.terms.limit.0),
             can_shrink: can_shrink(state, grant, sample, now),
             idle_since: idle_since(state, grant, sample, now),
-            is_busy: tenancy.computed_at.is_some_and(|time| now < time + IDLE_AFTER),
+            is_busy: tenancy.is_busy(now),
             is_calm: tenancy.spill.shrinking_since.is_none_or(|(since, _)| now >= since + CALM),
         }
     };
@@ -117,8 +119,6 @@ fn members(state: &State, sample: &Sample, now: Time) -> Vec<Member> {
 /// The card's free memory as it will be once the orders so far have been carried out.
 struct Room {
     free: u64,
-    /// What no memory that returns may take.
-    kept: u64,
 }
 
 impl Room {
@@ -145,17 +145,16 @@ impl Room {
         true
     }
 
-    fn restore(&mut self, members: &mut [Member]) {
+    /// A burst that returns leaves `kept` free.
+    fn restore(&mut self, members: &mut [Member], kept: u64) {
         // A request counts for more than the room that a neighbour may want next.
-        let kept = mem::replace(&mut self.kept, SLACK / 2);
         for index in 0..members.len() {
             let (whole, request) = (members[index].whole, members[index].request);
-            self.grow(members, index, whole.min(request), |_| true);
+            self.grow(members, index, whole.min(request), SLACK / 2, |_| true);
         }
-        self.kept = kept;
         for index in 0..members.len() {
             if members[index].is_busy {
-                self.grow(members, index, members[index].whole, |donor| {
+                self.grow(members, index, members[index].whole, kept, |donor| {
                     donor.idle_since.is_some() && !donor.is_busy
                 });
             }
@@ -163,21 +162,28 @@ impl Room {
         // The container that computed last is the likeliest to compute next.
         for index in (0..members.len()).rev() {
             if members[index].is_calm {
-                self.grow(members, index, members[index].whole, |_| false);
+                self.grow(members, index, members[index].whole, kept, |_| false);
             }
         }
     }
 
-    /// Raises a member's target towards `goal`, with room from the donors if it needs that.
-    fn grow(&mut self, members: &mut [Member], index: usize, goal: u64, is_donor: impl Fn(&Member) -> bool) {
+    /// Raises a member's target towards `goal` and leaves `kept` free, with room from the donors if it needs that.
+    fn grow(
+        &mut self,
+        members: &mut [Member],
+        index: usize,
+        goal: u64,
+        kept: u64,
+        is_donor: impl Fn(&Member) -> bool,
+    ) {
         let wanted = goal.saturating_sub(members[index].target);
         if wanted == 0 || members[index].target < members[index].used {
             return;
         }
-        self.make(wanted.saturating_add(self.kept), members, |donor| {
+        self.make(wanted.saturating_add(kept), members, |donor| {
             donor.target <= donor.used && is_donor(donor)
         });
-        let given = wanted.min(self.free.saturating_sub(self.kept));
+        let given = wanted.min(self.free.saturating_sub(kept));
         if given >= wanted.min(SLACK) {
             (members[index].target, self.free) = (members[index].target + given, self.free - given);
         }

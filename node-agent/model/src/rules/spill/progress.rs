@@ -20,7 +20,7 @@ const EVENT_PERIOD: Duration = Duration::from_mins(10);
 
 pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
     let patience = (PATIENCE + Duration::from_millis(leaving(state, sample, now).0)).min(LONGEST_PATIENCE);
-    let mut has_spilled = false;
+    let (mut has_spilled, mut computes_on_spilled) = (false, false);
     for (id, grant) in state.grants.iter_mut().filter(|(_, grant)| grant.terms.has_thread_that_spills()) {
         let Some(container) = &mut grant.container else { continue };
         let (used, spilled) = (sample.used_by(&container.id), container.spilled(sample));
@@ -53,9 +53,10 @@ pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
         }
         (spill.is_spilled, spill.has_grown) = (is_spilled, spill.has_grown && is_spilled);
         has_spilled |= is_spilled;
+        computes_on_spilled |= is_spilled && container.on(&sample.gpu).is_busy(now);
     }
     if let Some(gpu) = state.gpus.known.get_mut(&sample.gpu) {
-        gpu.has_spilled = has_spilled;
+        (gpu.has_spilled, gpu.computes_on_spilled) = (has_spilled, computes_on_spilled);
     }
 }
 

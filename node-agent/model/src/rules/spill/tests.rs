@@ -150,8 +150,17 @@ fn an_idle_burst_makes_way_for_a_busy_one_and_two_busy_ones_never_trade_places()
     assert_eq!([order(&node, "a"), order(&node, "b")], [None, None]);
 
     hold(&mut node, 6, 64, &[Tenant("a", 9000, 0, false), Tenant("b", 1000, 5000, true)], 0);
-    let expected = [Order::Shrink(bytes(4000)), Order::Grow(bytes(6000))];
+    let expected = [Order::Shrink(bytes(4000)), Order::Grow(bytes(6008))];
     assert_eq!([order(&node, "a"), order(&node, "b")], expected.map(Some));
+}
+
+#[test]
+fn only_an_order_for_all_of_the_memory_allows_for_a_guard_that_counts_more_than_nvml() {
+    for (free, expected) in [(3064, 4000), (5064, 6008)] {
+        let mut node = node();
+        hold(&mut node, 2, free, &[Tenant("a", 1000, 5000, true)], 0);
+        assert_eq!(order(&node, "a"), Some(Order::Grow(bytes(expected))));
+    }
 }
 
 #[test]
@@ -173,7 +182,7 @@ fn under_mps_memory_returns_only_when_there_is_room() {
     hold(&mut node, 20, 64, &tenants, 0);
     assert_eq!([order(&node, "a"), order(&node, "b")], [None, None]);
     hold(&mut node, 1, 8000, &tenants, 0);
-    assert_eq!(order(&node, "b"), Some(Order::Grow(bytes(6000))));
+    assert_eq!(order(&node, "b"), Some(Order::Grow(bytes(6008))));
 }
 
 #[test]
@@ -185,7 +194,7 @@ fn with_spilling_turned_off_memory_returns_and_no_more_may_leave() {
     hold(&mut node, 1, 9000, &tenants, 0);
     assert_eq!(
         (order(&node, "a"), node.directions["a"].lease.host_allowance),
-        (Some(Order::Grow(bytes(8000))), 0)
+        (Some(Order::Grow(bytes(8008))), 0)
     );
     assert_eq!(show(&mut node, 0, &tenants, 500, None), ["a"]);
 }

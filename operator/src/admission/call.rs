@@ -15,7 +15,7 @@ use kube::{
     runtime::reflector::Store,
 };
 
-use super::{mutation::Mutation, reservations::Reservations, usage::Agents};
+use super::{patch::Mutation, reservations::Reservations, usage::Agents};
 use crate::metrics::METRICS;
 
 /// The API server waits 5 s for most webhooks.

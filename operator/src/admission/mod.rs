@@ -7,6 +7,7 @@ mod claims;
 mod edits;
 mod gate;
 mod mutation;
+mod patch;
 mod pods;
 mod policies;
 mod registration;

@@ -7,22 +7,17 @@ use aliquot_crds::{
     gate::OUTER_VOLUME,
 };
 use kube::ResourceExt;
-use serde::Serialize;
-use serde_json::{Value, json};
+use serde_json::json;
 
-use super::gate::{self, Form};
+use super::{
+    gate::{self, Form},
+    patch::{Mutation, metadata_path, with_paths},
+};
 use crate::pod::{Container, PodOutline};
 
 const DEVICES_VARIABLE: &str = "NVIDIA_VISIBLE_DEVICES";
 /// KAI's binder leaves this on each pod that it has placed.
 const RECEIVED_TYPE: &str = "received-resource-type";
-
-#[derive(Default)]
-pub(super) struct Mutation {
-    /// JSON Patch operations.
-    pub(super) operations: Vec<Value>,
-    pub(super) warnings: Vec<String>,
-}
 
 /// Makes only the changes that are missing, because the API server may call again with the changed pod.
 pub(super) fn for_new_pod(pod: &PodOutline, config: &ConfigSpec) -> Mutation {
@@ -95,25 +90,7 @@ pub(super) fn for_edit(pod: &PodOutline, old: &PodOutline, config: &ConfigSpec) 
     mutation
 }
 
-pub(super) fn with_paths(pod: &PodOutline) -> impl Iterator<Item = (String, &Container)> {
-    let lists = [("initContainers", &pod.spec.init_containers), ("containers", &pod.spec.containers)];
-    lists.into_iter().flat_map(|(list, containers)| {
-        containers
-            .iter()
-            .enumerate()
-            .map(move |(index, container)| (format!("/spec/{list}/{index}"), container))
-    })
-}
-
-pub(super) fn metadata_path(map: &str, key: &str) -> String {
-    format!("/metadata/{map}/{}", key.replace('~', "~0").replace('/', "~1"))
-}
-
 impl Mutation {
-    pub(super) fn of_warnings(warnings: Vec<String>) -> Self {
-        Self { operations: vec![], warnings }
-    }
-
     /// A pod that is restored from a backup still names the GPU that KAI once gave it.
     fn forget_placement(&mut self, pod: &PodOutline, annotations: Annotations<'_>) {
         if annotations.devices().is_empty() || !pod.annotations().contains_key(RECEIVED_TYPE) {
@@ -149,53 +126,6 @@ impl Mutation {
         let before = self.operations.len();
         self.remove_where(&format!("{path}/env"), &container.env, |entry| entry.name == DEVICES_VARIABLE);
         self.operations.len() > before
-    }
-
-    fn remove_where<T>(&mut self, list: &str, items: &[T], is_unwanted: impl Fn(&T) -> bool) {
-        for (index, _) in items.iter().enumerate().rev().filter(|(_, item)| is_unwanted(item)) {
-            self.remove(&format!("{list}/{index}"));
-        }
-    }
-
-    fn append(&mut self, list: &str, length: usize, items: impl Iterator<Item = Value>) {
-        self.insert(list, length, items.map(|item| (usize::MAX, item)));
-    }
-
-    /// Puts items at these indexes of a list that has `length` items, or at its end. An empty list may be absent.
-    fn insert(&mut self, list: &str, length: usize, items: impl Iterator<Item = (usize, Value)>) {
-        for (length, (index, item)) in (length..).zip(items) {
-            match length {
-                0 => self.add(list, &json!([item])),
-                _ if index < length => self.add(&format!("{list}/{index}"), &item),
-                _ => self.add(&format!("{list}/-"), &item),
-            }
-        }
-    }
-
-    pub(super) fn set_list<T: PartialEq + Serialize>(&mut self, path: &str, present: &[T], wanted: &[T]) {
-        if present != wanted {
-            self.add(path, &json!(wanted));
-        }
-    }
-
-    /// Puts back, in their old places, our items that the list has lost.
-    pub(super) fn restore_list<T: PartialEq + Serialize>(
-        &mut self,
-        path: &str,
-        present: &[T],
-        old: &[T],
-        is_ours: impl Fn(&T) -> bool,
-    ) {
-        let lost = old.iter().enumerate().filter(|(_, item)| is_ours(item) && !present.contains(item));
-        self.insert(path, present.len(), lost.map(|(index, item)| (index, json!(item))));
-    }
-
-    pub(super) fn add(&mut self, path: &str, value: &Value) {
-        self.operations.push(json!({ "op": "add", "path": path, "value": value }));
-    }
-
-    fn remove(&mut self, path: &str) {
-        self.operations.push(json!({ "op": "remove", "path": path }));
     }
 }
 

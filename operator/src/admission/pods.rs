@@ -9,8 +9,8 @@ use tokio::time::timeout;
 
 use super::{
     call::{Call, DEADLINE, Decision},
-    claims,
-    mutation::{self, Mutation},
+    claims, mutation,
+    patch::Mutation,
     policies::Policies,
     validation::Review,
 };

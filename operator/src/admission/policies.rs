@@ -18,7 +18,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{
     call::{Call, Decision},
     claims,
-    mutation::{Mutation, metadata_path},
+    patch::{Mutation, metadata_path},
     reservations::Wanted,
 };
 use crate::{

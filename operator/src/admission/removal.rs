@@ -8,7 +8,7 @@ use tokio::time::timeout;
 
 use super::{
     call::{Call, Decision},
-    mutation::Mutation,
+    patch::Mutation,
 };
 use crate::{dra, removal::clear_conditions};
 

@@ -29,7 +29,7 @@ use tokio::{
 
 use super::{
     call::{Call, Decision},
-    mutation::Mutation,
+    patch::Mutation,
 };
 use crate::{
     cluster::{self, filled},

@@ -16,7 +16,7 @@ use self::near_misses::Keys;
 use super::{
     call::{Call, Decision},
     claims::{self, Classes},
-    mutation::Mutation,
+    patch::Mutation,
     policies::Policies,
     validation::Review,
 };

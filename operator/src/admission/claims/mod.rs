@@ -15,7 +15,7 @@ pub(super) use lookup::{Classes, classes, look_up};
 use serde_json::json;
 pub(super) use shapes::check_edit;
 
-use super::mutation::{Mutation, with_paths};
+use super::patch::{Mutation, with_paths};
 use crate::pod::{Container, ContainerClaim, PodClaim, PodOutline};
 
 /// Makes only the changes that are missing. The claims of a restored or copied pod are worked out afresh.

@@ -11,7 +11,7 @@ use kube::ResourceExt;
 use serde_json::json;
 
 use crate::{
-    admission::mutation::{Mutation, metadata_path},
+    admission::patch::{Mutation, metadata_path},
     pod::{Container, PodOutline},
 };
 

@@ -1,3 +1,5 @@
+use serde_json::Value;
+
 use super::*;
 
 const KEY: &str = "nvidia.com/container.main";

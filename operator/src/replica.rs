@@ -69,7 +69,7 @@ pub(crate) async fn run(client: Client, options: Options) -> anyhow::Result<()> 
         options.leader_elect.then(|| Candidate::new(client.clone(), namespace, options.identity.clone()));
     let mut terminate = signal(SignalKind::terminate())?;
     tokio::select! {
-        stopped = take_turns(candidate.as_mut(), &client, &options) => return Err(anyhow!("the {stopped} controller stopped")),
+        stopped = control_while_leading(candidate.as_mut(), &client, &options) => return Err(anyhow!("the {stopped} controller stopped")),
         result = serve(options.health_port, health) => return result,
         Some(result) = metrics => return result,
         result = serving => return result?,
@@ -79,7 +79,11 @@ pub(crate) async fn run(client: Client, options: Options) -> anyhow::Result<()> 
     Ok(())
 }
 
-async fn take_turns(candidate: Option<&mut Candidate>, client: &Client, options: &Options) -> &'static str {
+async fn control_while_leading(
+    candidate: Option<&mut Candidate>,
+    client: &Client,
+    options: &Options,
+) -> &'static str {
     let Some(candidate) = candidate else { return Box::pin(control(client, options)).await };
     loop {
         if let Some(stopped) = candidate.lead(Box::pin(control(client, options))).await {

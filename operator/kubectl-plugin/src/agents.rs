@@ -51,12 +51,12 @@ pub(crate) async fn find(cluster: &Cluster) -> anyhow::Result<Vec<Pod>> {
     own_pods(cluster, "app.kubernetes.io/name=aliquot-agent").await
 }
 
-/// Asks the agents of these nodes, all within `patience`.
+/// Asks the agents of these nodes, all within `timeout`.
 pub(crate) async fn ask(
     cluster: &Cluster,
     agents: anyhow::Result<Vec<Pod>>,
     nodes: BTreeSet<String>,
-    patience: Duration,
+    timeout: Duration,
 ) -> Answers {
     let agents = match agents {
         Ok(agents) => agents,
@@ -65,7 +65,7 @@ pub(crate) async fn ask(
     let running = agents.iter().filter(|agent| agent.metadata.deletion_timestamp.is_none());
     let by_node: BTreeMap<_, _> =
         running.filter_map(|agent| Some((agent.spec.as_ref()?.node_name.as_ref()?, agent))).collect();
-    let deadline = Instant::now() + patience;
+    let deadline = Instant::now() + timeout;
     let answer = async |node: String| {
         let late = || Err(LATE.into());
         let answer = match by_node.get(&node) {

@@ -20,7 +20,7 @@ use crate::{
     target,
 };
 
-const PATIENCE: Duration = Duration::from_secs(15);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(15);
 const POLL: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
@@ -46,11 +46,11 @@ pub(crate) async fn cordon(
     options: &Options,
     format: Option<Format>,
 ) -> anyhow::Result<()> {
-    let outcome = close(cluster, options).await?;
+    let outcome = cordon_gpu(cluster, options).await?;
     screen::show(format, &outcome, |_| outcome.draw())
 }
 
-pub(crate) async fn close(cluster: &Cluster, options: &Options) -> anyhow::Result<Outcome> {
+pub(crate) async fn cordon_gpu(cluster: &Cluster, options: &Options) -> anyhow::Result<Outcome> {
     let (_, gpu) = find(cluster, options).await?;
     let node = annotate(cluster, options, json!({ format!("{CORDON_PREFIX}{}", gpu.uuid): "true" }), |gpu| {
         gpu.cordon.is_some()
@@ -123,7 +123,7 @@ async fn annotate(
         .patch(&options.node, &PatchParams::default(), &patch)
         .await
         .map_err(cluster::explain)?;
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + AGENT_TIMEOUT;
     loop {
         let (node, gpu) = find(cluster, options).await?;
         if is_done(&gpu) {

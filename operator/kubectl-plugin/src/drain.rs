@@ -58,7 +58,7 @@ pub(crate) async fn run(
     format: Option<Format>,
 ) -> anyhow::Result<bool> {
     let (deadline, mut cordon) =
-        (Instant::now() + options.timeout, cordon::close(cluster, &options.gpu).await?);
+        (Instant::now() + options.timeout, cordon::cordon_gpu(cluster, &options.gpu).await?);
     let (mut pods, is_for_kai) = pods_on(cluster, &options.gpu, &cordon.uuid).await?;
     let controller = |pod: &Pod| {
         pod.owner_references()

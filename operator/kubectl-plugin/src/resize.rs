@@ -109,7 +109,7 @@ pub(crate) async fn run(
     // A fault in the command stops it before any pod is changed.
     let edits =
         pods.into_iter().map(|pod| Edit::new(pod, &prefix, options)).collect::<anyhow::Result<Vec<_>>>()?;
-    confirm_if_final(cluster, &edits).await?;
+    confirm_if_irreversible(cluster, &edits).await?;
 
     let mut written = vec![];
     for edit in &edits {
@@ -150,7 +150,7 @@ pub(crate) async fn run(
 }
 
 /// Says so before a request is lowered that this user could not raise again. At a terminal it also asks.
-async fn confirm_if_final(cluster: &Cluster, edits: &[Edit<'_>]) -> anyhow::Result<()> {
+async fn confirm_if_irreversible(cluster: &Cluster, edits: &[Edit<'_>]) -> anyhow::Result<()> {
     let Some(edit) = edits.iter().find(|edit| edit.frees_a_booking()) else { return Ok(()) };
     let question = serde_json::from_value(json!({ "spec": { "resourceAttributes": {
         "verb": "update", "group": "aliquot.dev", "resource": "gpufractions", "subresource": "request",

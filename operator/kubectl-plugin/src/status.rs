@@ -20,7 +20,7 @@ use crate::{
 };
 
 /// Bookings are the point here, so live figures are not waited for.
-const PATIENCE: Duration = Duration::from_millis(800);
+const AGENT_TIMEOUT: Duration = Duration::from_millis(800);
 
 #[derive(clap::Args)]
 pub(crate) struct Options {
@@ -93,7 +93,8 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options, format: Option<For
     ensure!(!gpu_nodes.is_empty(), "no node shares its GPUs; run `kubectl aliquot doctor`");
 
     let answers =
-        agents::ask(cluster, agents, gpu_nodes.iter().map(ResourceExt::name_any).collect(), PATIENCE).await;
+        agents::ask(cluster, agents, gpu_nodes.iter().map(ResourceExt::name_any).collect(), AGENT_TIMEOUT)
+            .await;
     let nodes: HashMap<_, _> = nodes.iter().map(|node| (node.name_any(), node)).collect();
     let describe = |gpu_node: &GpuNode| {
         let name = gpu_node.name_any();

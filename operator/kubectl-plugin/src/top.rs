@@ -18,7 +18,7 @@ use crate::{
     target::Target,
 };
 
-const PATIENCE: Duration = Duration::from_secs(3);
+const AGENT_TIMEOUT: Duration = Duration::from_secs(3);
 const FIGURES: &[&str] = &["USED", "OF LIMIT", "REQUEST", "LIMIT", "BUSY", "SHARE"];
 const FIGURES_OF_THE_IDLE: &[&str] = &["IDLE", "USED", "PEAK", "REQUEST", "LIMIT"];
 const WIDE: &[&str] =
@@ -117,7 +117,7 @@ async fn live_figures(cluster: &Cluster, nodes: BTreeSet<String>) -> Answers {
             Err(error) => agents::find(cluster).await.or(Err(error)),
         }
     };
-    agents::ask(cluster, agents, nodes, PATIENCE).await
+    agents::ask(cluster, agents, nodes, AGENT_TIMEOUT).await
 }
 
 impl Top {

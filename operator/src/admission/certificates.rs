@@ -50,7 +50,7 @@ impl Certificates {
     }
 
     /// When to see again whether one is due. The newest may have been made under a shorter setting.
-    pub(super) fn next_look(&self, lifetime: Duration) -> Duration {
+    pub(super) fn check_interval(&self, lifetime: Duration) -> Duration {
         self.0.last().map_or(lifetime, |newest| newest.lifetime.min(lifetime)) / 20
     }
 

@@ -33,8 +33,9 @@ use crate::{
 };
 
 /// How long a request waits for the leader to take in a policy that has just been written.
-const PATIENCE: Duration = Duration::from_secs(1);
+const LEADER_TIMEOUT: Duration = Duration::from_secs(1);
 const POLL: Duration = Duration::from_millis(20);
+const POD_LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// The policies of one namespace.
 pub(super) struct Policies {
@@ -56,7 +57,7 @@ impl Policies {
                 .is_some_and(|status| status.observed_generation == policy.metadata.generation)
         };
         let mut policies = read();
-        while !policies.iter().all(is_current) && started.elapsed() < PATIENCE {
+        while !policies.iter().all(is_current) && started.elapsed() < LEADER_TIMEOUT {
             sleep(POLL).await;
             policies = read();
         }
@@ -233,7 +234,7 @@ async fn is_paid_by_its_pod(call: &Call<ResourceClaim>, demand: &Demand) -> Resu
     };
     let pods = Api::<PodOutline>::namespaced(call.context.client.clone(), call.namespace());
     let by_name = ListParams::default().fields(&format!("metadata.name={}", made_for.pod_name));
-    let Ok(Ok(pods)) = timeout(PATIENCE * 2, cluster::list(&pods, &by_name)).await else {
+    let Ok(Ok(pods)) = timeout(POD_LOOKUP_TIMEOUT, cluster::list(&pods, &by_name)).await else {
         return Err("the claim's pod cannot be read; try again".into());
     };
     let pod = pods.iter().find(|pod| pod.metadata.uid.as_ref() == Some(&made_for.pod_uid));

@@ -100,5 +100,5 @@ async fn reconcile(config: Arc<GpuFractioningConfig>, context: Arc<Context>) -> 
     } else {
         unregister(client.clone()).await?;
     }
-    Ok(Action::requeue(certificates.next_look(*lifetime)))
+    Ok(Action::requeue(certificates.check_interval(*lifetime)))
 }

@@ -18,7 +18,7 @@ const REMOVAL_DEADLINE: Duration = Duration::from_secs(22);
 
 /// Delays the deletion until the node conditions are gone. It refuses only if it has seen that pods hold claims, so
 /// that no outage can make a deletion hang.
-pub(super) async fn hold_up(call: Call<DynamicObject>) -> Decision {
+pub(super) async fn delay_deletion(call: Call<DynamicObject>) -> Decision {
     let client = &call.context.client;
     if call.config.spec.dra.enabled
         && let Ok(Err(error)) = timeout(CLAIMS_DEADLINE, dra::check_no_claim_is_held(client.clone())).await

@@ -148,7 +148,7 @@ impl Server {
             .route("/policy", webhook("policy", policies::validate))
             .route("/advise", webhook("advise", advice::advise))
             .route("/usage/{secret_uid}", webhook("usage", usage::fill_in))
-            .route("/removal/{secret_uid}", webhook("removal", removal::hold_up));
+            .route("/removal/{secret_uid}", webhook("removal", removal::delay_deletion));
         let routes = routes.layer(DefaultBodyLimit::max(LARGEST_REVIEW)).with_state((self.clone(), context));
         loop {
             let Ok((stream, _)) = listener.accept().await else {
@@ -157,13 +157,13 @@ impl Server {
                 continue;
             };
             let (acceptor, service) = (self.acceptor(), TowerToHyperService::new(routes.clone()));
-            let converse = async move {
+            let serve = async move {
                 stream.set_nodelay(true)?;
                 let secured = timeout(DEADLINE, acceptor?.accept(stream)).await??;
                 anyhow::Ok(http1::Builder::new().serve_connection(TokioIo::new(secured), service).await?)
             };
             tokio::spawn(async {
-                converse.await.inspect_err(|error| tracing::debug!("a connection failed: {error:#}"))
+                serve.await.inspect_err(|error| tracing::debug!("a connection failed: {error:#}"))
             });
         }
     }

@@ -37,7 +37,7 @@ use crate::{
 };
 
 /// An agent waits 2 s for a GPU that does not answer.
-const PATIENCE: Duration = Duration::from_secs(3);
+const REVIEW_TIMEOUT: Duration = Duration::from_secs(3);
 const AGENTS_AT_ONCE: usize = 64;
 /// Pods are admitted on the same thread, and must not wait for tenants who ask too often.
 const REVIEWS_AT_ONCE: usize = 8;
@@ -45,7 +45,7 @@ const LARGEST_ANSWER: usize = 1 << 20;
 
 pub(super) struct Agents {
     pods: Store<AgentPod>,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
 #[derive(Resource, Clone, Debug, Default, Deserialize)]
@@ -81,7 +81,7 @@ impl Agents {
         };
         let (pods, changes) =
             cluster::cache(cluster::events(Api::namespaced(client, namespace), selection).modify(trim));
-        (Self { pods, turns: Semaphore::new(REVIEWS_AT_ONCE) }, changes.map_ok(drop))
+        (Self { pods, permits: Semaphore::new(REVIEWS_AT_ONCE) }, changes.map_ok(drop))
     }
 
     /// By node. During a rollout a node has two agents, and the older one serves it until it ends.
@@ -94,12 +94,13 @@ impl Agents {
 }
 
 pub(super) async fn fill_in(call: Call<GpuUsageReview>) -> Decision {
-    let (deadline, namespace, agents) = (Instant::now() + PATIENCE, call.namespace(), &call.context.agents);
+    let (deadline, namespace, agents) =
+        (Instant::now() + REVIEW_TIMEOUT, call.namespace(), &call.context.agents);
     let prepare = async {
-        let turn = agents.turns.acquire().await;
-        (turn, nodes_in_use(&call.context.client, namespace).await, agents.addresses().await)
+        let permit = agents.permits.acquire().await;
+        (permit, nodes_in_use(&call.context.client, namespace).await, agents.addresses().await)
     };
-    let (_turn, nodes, addresses) =
+    let (_permit, nodes, addresses) =
         timeout_at(deadline, prepare).await.or(Err("the operator is busy; try again"))?;
     let nodes = nodes.map_err(|error| format!("the namespace's fractions cannot be listed: {error}"))?;
 

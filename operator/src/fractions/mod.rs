@@ -41,7 +41,7 @@ use crate::{
 
 const CONCURRENT_WRITES: u16 = 16;
 /// A new pod is created, annotated and bound in quick succession, and one reconcile does for all three.
-const SETTLING: Duration = Duration::from_millis(100);
+const COALESCE_DELAY: Duration = Duration::from_millis(100);
 /// How often a pod that waits for room is told how much there is.
 const WAITING_POLL: Duration = Duration::from_secs(5);
 
@@ -106,7 +106,7 @@ async fn run_with_prefix(client: Client, prefix: String, nodes: Store<Node>) {
 
     // The controller reconciles only pods that exist, so the sweep sees to the rest.
     let orphan_suspected = Arc::new(Notify::new());
-    let due = triggers::coalesce(changed, SETTLING).inspect({
+    let due = triggers::coalesce(changed, COALESCE_DELAY).inspect({
         let (pods, suspected) = (pods.clone(), orphan_suspected.clone());
         move |pod| {
             if pods.get(pod).is_none() {

@@ -14,10 +14,10 @@ use kube::{Api, Client, api::PostParams};
 use serde_json::json;
 
 /// It may run straight after the installation.
-const PATIENCE: Duration = Duration::from_mins(4);
+const READY_TIMEOUT: Duration = Duration::from_mins(4);
 
 pub(crate) async fn verify(client: Client) -> anyhow::Result<()> {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + READY_TIMEOUT;
     let config = loop {
         match working_config(&client).await {
             Err(_) if Instant::now() < deadline => tokio::time::sleep(Duration::from_secs(1)).await,

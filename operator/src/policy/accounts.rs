@@ -13,7 +13,7 @@ use kube::{ResourceExt, runtime::watcher::Event};
 use super::demand::Demand;
 
 /// Longer than any reservation waits for its object.
-const MEMORY_OF_DELETIONS: Duration = Duration::from_mins(2);
+const DELETION_RETENTION: Duration = Duration::from_mins(2);
 const POD_CLAIM_NAME: &str = "resource.kubernetes.io/pod-claim-name";
 
 #[derive(Default)]
@@ -83,7 +83,7 @@ impl Accounts {
     pub(super) fn take_changed(&mut self) -> BTreeSet<String> {
         let mut changed = BTreeSet::new();
         for index in [&mut self.pods, &mut self.claims] {
-            index.deleted.retain(|_, at| at.elapsed() < MEMORY_OF_DELETIONS);
+            index.deleted.retain(|_, at| at.elapsed() < DELETION_RETENTION);
             changed.append(&mut index.changed);
         }
         changed

@@ -53,7 +53,7 @@ struct Controller<'a> {
 
 /// What every policy's status depends on.
 #[derive(Clone, Copy, PartialEq)]
-struct Surroundings {
+struct ClusterState {
     largest_gpu: Option<Mebibytes>,
     admission_is_enabled: bool,
 }
@@ -123,7 +123,7 @@ impl Controller<'_> {
             if policies.is_empty() || (due.is_empty() && known.is_some() && tick % 10 != 0) {
                 continue;
             }
-            let now = self.surroundings(gpu_nodes);
+            let now = self.cluster_state(gpu_nodes);
             let has_changed = known.replace(now) != Some(now);
             // No event says that a reservation has expired.
             let has_reservations = |policy: &GpuFractionPolicy| {
@@ -138,16 +138,16 @@ impl Controller<'_> {
         }
     }
 
-    fn surroundings(&self, gpu_nodes: &Store<GpuNode>) -> Surroundings {
+    fn cluster_state(&self, gpu_nodes: &Store<GpuNode>) -> ClusterState {
         let largest_on = |node: &GpuNode| node.status.as_ref()?.gpus.iter().map(|gpu| gpu.memory).max();
-        Surroundings {
+        ClusterState {
             largest_gpu: gpu_nodes.state().iter().filter_map(|node| largest_on(node)).max(),
             admission_is_enabled: self.configs.state().iter().all(|config| config.spec.admission.enabled),
         }
     }
 
-    async fn attempt(&self, namespace: String, surroundings: Surroundings) {
-        match measured("policies", self.reconcile(&namespace, surroundings)).await {
+    async fn attempt(&self, namespace: String, cluster_state: ClusterState) {
+        match measured("policies", self.reconcile(&namespace, cluster_state)).await {
             Ok(()) => {}
             // The watch will bring the change or the deletion, and with it another attempt.
             Err(kube::Error::Api(status)) if [404, 409].contains(&status.code) => {}
@@ -159,7 +159,7 @@ impl Controller<'_> {
         }
     }
 
-    async fn reconcile(&self, namespace: &str, surroundings: Surroundings) -> kube::Result<()> {
+    async fn reconcile(&self, namespace: &str, cluster_state: ClusterState) -> kube::Result<()> {
         let policies = in_namespace(&self.policies, namespace);
         let mut statuses: Vec<_> =
             policies.iter().map(|policy| policy.status.clone().unwrap_or_default()).collect();
@@ -171,7 +171,7 @@ impl Controller<'_> {
             }
         }
         // While no node reports a GPU, portions keep the price that they had.
-        let largest_gpu = surroundings.largest_gpu.or(statuses.iter().find_map(|status| status.largest_gpu));
+        let largest_gpu = cluster_state.largest_gpu.or(statuses.iter().find_map(|status| status.largest_gpu));
         let used = {
             let accounts = lock(self.accounts);
             for status in &mut statuses {
@@ -185,7 +185,7 @@ impl Controller<'_> {
         };
         let api = Api::<GpuFractionPolicy>::namespaced(self.client.clone(), namespace);
         for (policy, status) in policies.iter().zip(statuses) {
-            let status = Some(describe(policy, status, used, Surroundings { largest_gpu, ..surroundings }));
+            let status = Some(describe(policy, status, used, ClusterState { largest_gpu, ..cluster_state }));
             if status != policy.status {
                 // It carries the version that was read, so it cannot overwrite a reservation that came since.
                 let policy = GpuFractionPolicy { status, ..(**policy).clone() };
@@ -223,11 +223,11 @@ fn describe(
     policy: &GpuFractionPolicy,
     status: GpuFractionPolicyStatus,
     used: Option<Charge>,
-    surroundings: Surroundings,
+    cluster_state: ClusterState,
 ) -> GpuFractionPolicyStatus {
     let rules = Rules::parse(policy);
     let ready = match &rules {
-        _ if !surroundings.admission_is_enabled => Reason::AdmissionDisabled
+        _ if !cluster_state.admission_is_enabled => Reason::AdmissionDisabled
             .because("nothing applies the policy; turn the chart's admission.enabled on"),
         Err(error) => {
             Reason::InvalidPolicy.because(format_args!("it refuses every new fraction, because of {error}"))
@@ -239,7 +239,7 @@ fn describe(
         observed_generation: policy.metadata.generation,
         quota,
         used: quota.and(used),
-        largest_gpu: surroundings.largest_gpu,
+        largest_gpu: cluster_state.largest_gpu,
         conditions: vec![ready.into_condition(READY, &status.conditions, Timestamp::now())],
         reservations: status.reservations,
     }

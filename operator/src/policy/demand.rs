@@ -98,7 +98,7 @@ impl Demand {
             if let Some(shape) = pod.claims_of(container).find_map(|claim| demand.claim(&claim.name)) {
                 let size = Size::exact(Some(shape.memory));
                 let asked =
-                    Asked::whole(subject(container), size, shape.gpus, shape.mode, shape.compute_percent);
+                    Asked::by_claim(subject(container), size, shape.gpus, shape.mode, shape.compute_percent);
                 demand.fractions.push(Asked { phase: pod.phase_of(container), ..asked });
             }
         }
@@ -246,11 +246,11 @@ impl Asked {
             (memory.map_or(Size::WHOLE_GPU, |size| Size::exact(Some(size))), gpus, compute)
         });
         let (size, gpus, compute) = figures.reduce(|a, b| (a.0.max(b.0), a.1.max(b.1), a.2.max(b.2)))?;
-        Some(Self::whole(format!("request {}", request.name), size, gpus, mode, compute))
+        Some(Self::by_claim(format!("request {}", request.name), size, gpus, mode, compute))
     }
 
     /// What a container with no annotations gets from a claim.
-    fn whole(subject: String, size: Size, gpus: u32, mode: ComputeMode, compute_percent: u32) -> Self {
+    fn by_claim(subject: String, size: Size, gpus: u32, mode: ComputeMode, compute_percent: u32) -> Self {
         let share = (compute_percent > 0).then(|| Share::of(compute_percent.into(), 100));
         Self {
             subject,

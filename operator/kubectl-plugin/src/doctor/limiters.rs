@@ -10,7 +10,7 @@ use super::{Finding, fail, ok, warn};
 use crate::cluster::{self, Cluster};
 
 /// Helm releases can have any name, but these words stay in the names of their webhooks and DaemonSets.
-const MARKS: [&str; 3] = ["hami", "resource-isolator", "volcano-vgpu"];
+const KEYWORDS: [&str; 3] = ["hami", "resource-isolator", "volcano-vgpu"];
 /// Where they all put `libvgpu.so` on a node.
 const LIBRARY_FOLDER: &str = "/usr/local/vgpu";
 
@@ -41,7 +41,8 @@ pub(super) async fn others(cluster: &Cluster) -> anyhow::Result<Finding> {
         let runs = daemons.status.as_ref().is_some_and(|status| status.desired_number_scheduled > 0);
         let pod = daemons.spec.iter().flat_map(|spec| &spec.template.spec);
         let mut paths = pod.flat_map(|pod| pod.volumes.iter().flatten()).flat_map(|volume| &volume.host_path);
-        if runs && (has_mark(&daemons.name_any()) || paths.any(|host| host.path.starts_with(LIBRARY_FOLDER)))
+        if runs
+            && (has_keyword(&daemons.name_any()) || paths.any(|host| host.path.starts_with(LIBRARY_FOLDER)))
         {
             found.insert(format!(
                 "DaemonSet {}/{}",
@@ -53,7 +54,7 @@ pub(super) async fn others(cluster: &Cluster) -> anyhow::Result<Finding> {
     for configuration in
         cluster::list::<MutatingWebhookConfiguration>(&cluster.everywhere(), ListParams::default()).await?
     {
-        let webhooks = configuration.webhooks.iter().flatten().filter(|webhook| has_mark(&webhook.name));
+        let webhooks = configuration.webhooks.iter().flatten().filter(|webhook| has_keyword(&webhook.name));
         found.extend(webhooks.map(|webhook| format!("webhook {}", webhook.name)));
     }
     Ok(if found.is_empty() {
@@ -69,9 +70,9 @@ pub(super) async fn others(cluster: &Cluster) -> anyhow::Result<Finding> {
     })
 }
 
-fn has_mark(name: &str) -> bool {
+fn has_keyword(name: &str) -> bool {
     let words = format!("-{}-", name.replace('.', "-"));
-    MARKS.iter().any(|mark| words.contains(&format!("-{mark}-")))
+    KEYWORDS.iter().any(|keyword| words.contains(&format!("-{keyword}-")))
 }
 
 #[cfg(test)]
@@ -81,10 +82,10 @@ mod tests {
     #[test]
     fn a_limiter_is_known_by_whole_words_of_its_name() {
         for name in ["vgpu.hami.io", "team-hami-device-plugin", "vgpu.lib.kai-resource-isolator.io"] {
-            assert!(has_mark(name), "{name}");
+            assert!(has_keyword(name), "{name}");
         }
         for name in ["hamilton-agent", "nvidia-vgpu-manager-daemonset"] {
-            assert!(!has_mark(name), "{name}");
+            assert!(!has_keyword(name), "{name}");
         }
     }
 }

@@ -45,14 +45,15 @@ pub(super) fn advise(record: Record) -> (Option<[Mebibytes; 2]>, &'static str) {
     }
     // A refusal hides how much it wanted, so the peak says too little. A limit grows only for that reason.
     let new_limit = match refused_at {
-        Some(refused_at) if refused_at >= limit => plus(limit, 50),
-        Some(refused_at) => plus(refused_at, 50).max(plus(peak, 25)).min(limit),
-        None => plus(peak, 25).min(limit),
+        Some(refused_at) if refused_at >= limit => with_margin(limit, 50),
+        Some(refused_at) => with_margin(refused_at, 50).max(with_margin(peak, 25)).min(limit),
+        None => with_margin(peak, 25).min(limit),
     };
     // Only a burst is evicted or spilled, so the cure is a request that covers the peak. A burst that has met neither
     // costs nothing, and is no reason to book more.
     let has_suffered = evicted_at.or(slowed_at).is_some();
-    let new_request = if has_suffered { plus(peak, 10) } else { plus(usual, 10).min(request) }.min(new_limit);
+    let new_request =
+        if has_suffered { with_margin(peak, 10) } else { with_margin(usual, 10).min(request) }.min(new_limit);
     let is_near = |new: Mebibytes, old: Mebibytes| new <= old && new.0 * 10 >= old.0 * 9;
     let reason = if new_limit > limit {
         "allocations were refused at its limit"
@@ -68,7 +69,7 @@ pub(super) fn advise(record: Record) -> (Option<[Mebibytes; 2]>, &'static str) {
     (Some([new_request, new_limit]), reason)
 }
 
-fn plus(size: Mebibytes, percent: u64) -> Mebibytes {
+fn with_margin(size: Mebibytes, percent: u64) -> Mebibytes {
     Mebibytes((size.0 * (100 + percent)).div_ceil(100).next_multiple_of(STEP)).max(SMALLEST)
 }
 

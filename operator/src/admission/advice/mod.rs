@@ -60,7 +60,7 @@ fn about_workload(
     let mut warnings = keys.misplaced(outside, path);
     warnings.extend(keys.misspelt(None));
     match judge_template(pod, config) {
-        Ok(doubts) => warnings.extend(doubts),
+        Ok(found) => warnings.extend(found),
         Err(refusal) => warnings.extend(refusal.lines().map(refused)),
     }
     warnings

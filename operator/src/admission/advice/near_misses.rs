@@ -97,10 +97,10 @@ impl<'a> Keys<'a> {
             return Some(key.into());
         }
         let written = letters(key);
-        let slips = if written.len() < 12 { 1 } else { 2 };
-        let comparable = self.known.iter().filter(|(own, _)| own.len().abs_diff(written.len()) <= slips);
+        let most_typos = if written.len() < 12 { 1 } else { 2 };
+        let comparable = self.known.iter().filter(|(own, _)| own.len().abs_diff(written.len()) <= most_typos);
         let nearest = comparable.map(|(own, key)| (strsim::osa_distance(own, &written), key)).min();
-        if let Some((_, meant)) = nearest.filter(|(distance, _)| *distance <= slips) {
+        if let Some((_, meant)) = nearest.filter(|(distance, _)| *distance <= most_typos) {
             return Some(meant.clone());
         }
         // Other vendors have keys with these words too, but under domains of their own.

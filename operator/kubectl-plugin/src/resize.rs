@@ -260,7 +260,7 @@ impl Summary {
             let failure = || screen::paragraph("error: ", error.as_deref().unwrap_or_default());
             [screen::paragraph("Pod ", pod), outcome.as_ref().map_or_else(failure, Outcome::draw)].join("\n")
         });
-        pods.chain(self.notes.iter().map(|note| screen::paragraph("", note))).collect::<Vec<_>>().join("\n\n")
+        screen::with_notes(pods.collect::<Vec<_>>().join("\n\n"), &self.notes)
     }
 }
 

@@ -106,8 +106,8 @@ pub(crate) async fn run(cluster: &Cluster, options: &Options, format: Option<For
     };
     let status = Status { nodes: gpu_nodes.iter().map(describe).collect(), notes: agents::gaps(&answers) };
     screen::show(format, &status, |wide| {
-        let remarks = status.notes.iter().map(|note| screen::paragraph("", note));
-        status.nodes.iter().map(|node| draw(node, wide)).chain(remarks).collect::<Vec<_>>().join("\n\n")
+        let nodes: Vec<_> = status.nodes.iter().map(|node| draw(node, wide)).collect();
+        screen::with_notes(nodes.join("\n\n"), &status.notes)
     })
 }
 

@@ -23,7 +23,8 @@ pub const SHARE_PREFIX: &str = "compute.aliquot.dev/";
 pub const COMPUTE_LIMIT_PREFIX: &str = "compute-limit.aliquot.dev/";
 pub const COMPUTE_CLASS_PREFIX: &str = "compute-class.aliquot.dev/";
 pub const RECLAIM_PREFIX: &str = "reclaim.aliquot.dev/";
-/// The keys that end in a container's name. They have no suffix, so their prefix stands for one.
+/// The prefixes of Aliquot's own keys, which end in the container's name. These keys have no suffix, so the parser
+/// identifies each by its prefix instead.
 pub const OWN_PREFIXES: [&str; 4] =
     [SHARE_PREFIX, COMPUTE_LIMIT_PREFIX, COMPUTE_CLASS_PREFIX, RECLAIM_PREFIX];
 /// The suffixes that KAI has drafted for compute, and our keys for the same things.
@@ -58,7 +59,8 @@ pub const ROOM_FOR_A_CONTEXT: Mebibytes = Mebibytes(640);
 const QUOTED_LENGTH: usize = 100;
 /// Room for a hundred GPUs.
 const LONGEST_VALUE: usize = 8 << 10;
-/// Of ours on one pod. Each is compared with each, so this bounds the work that a pod can cause.
+/// The most fraction annotations that one pod may have. The work of checking them grows with the square of their
+/// number.
 const MOST_KEYS: usize = 1024;
 
 /// What one container asks for. The memory figures apply to each of its GPUs.
@@ -121,8 +123,8 @@ impl<'a> Annotations<'a> {
         errors.into_iter().next().map_or(Ok(fraction), Err)
     }
 
-    /// The reading for `failOpen`: a bad memory value means no fraction, a bad mode the default one, and bad
-    /// devices or a bad value of our own keys none. Also returns what was wrong.
+    /// Reads the fraction as `failOpen` requires, and also returns the errors. A bad memory value gives no fraction,
+    /// and a bad mode gives the default mode. Any other bad value is ignored.
     pub fn salvage_fraction(&self, container: &str) -> (Option<Fraction>, Vec<AnnotationError>) {
         if let Some(error) = self.excess() {
             return (None, vec![error]);
@@ -189,12 +191,14 @@ impl<'a> Annotations<'a> {
         self.has_kai_keys() && !self.entries().any(|entry| [REQUEST, LIMIT].contains(&entry.suffix))
     }
 
-    /// The container that KAI's pod-level keys are for, given the pod's first.
+    /// The container that KAI's pod-level keys apply to. Unless the pod names one, that is `first`, its first
+    /// container.
     pub fn kai_container(&self, first: &'a str) -> Option<&'a str> {
         self.has_kai_keys().then(|| self.all.get(KAI_CONTAINER_KEY).map_or(first, String::as_str))
     }
 
-    /// A valid size as it is written. Unlike a [`Fraction`]'s, such a request may be above the limit.
+    /// The container's request or limit, if it is valid. Unlike in a [`Fraction`], a request that is above the limit
+    /// is not lowered to it.
     pub fn size(&self, container: &str, suffix: &str) -> Option<Mebibytes> {
         self.all.get(&self.key(container, suffix))?.parse().ok()
     }

@@ -13,11 +13,11 @@ pub const READY: &str = "Ready";
 pub const GRANTED: &str = "Granted";
 /// On the `GpuFraction` of a pod that waits for KAI: whether any GPU has room for it.
 pub const FITS: &str = "Fits";
-/// On the config object. Alone among the conditions, it is `True` for a warning.
+/// On the config object. It is the only condition for which `True` is a warning.
 pub const DRIVER_UPGRADE: &str = "DriverUpgradeInProgress";
 /// On the config object and on a `GpuNode`: whether the stock scheduler can book fractions.
 pub const DRA_READY: &str = "DraReady";
-/// On the config object: whether pods that ask for `nvidia.com/gpu` draw on the same books.
+/// On the config object: whether the stock scheduler can give whole GPUs to pods that ask for `nvidia.com/gpu`.
 pub const EXTENDED_RESOURCE_READY: &str = "ExtendedResourceReady";
 /// On a `GpuNode`.
 pub const REQUESTS_FIT: &str = "RequestsFit";
@@ -218,7 +218,8 @@ pub fn first_few(names: impl ExactSizeIterator<Item = impl fmt::Display>) -> Str
     if more == 0 { shown } else { format!("{shown} and {more} more") }
 }
 
-/// Why KAI places no fractional pod on the node. The `GpuNode` cannot say that its own agent has gone.
+/// Why KAI places no fractional pod on the node. This reads the Node, because a `GpuNode` keeps its last report after
+/// its agent has gone.
 pub fn node_fault(node: &Node) -> Option<String> {
     let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
     match conditions.find(|condition| condition.type_ == NODE_READY) {

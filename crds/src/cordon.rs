@@ -6,9 +6,10 @@ use serde::{Deserialize, Serialize};
 
 use crate::GpuUuid;
 
-/// The GPU's UUID follows. With this key it takes no new pods, unless the value is `false`.
+/// This prefix and a GPU's UUID make the key that cordons the GPU, unless its value is `false`.
 pub const CORDON_PREFIX: &str = "cordon.aliquot.dev/";
-/// The GPU's UUID follows. The value is the id of the sickness that is over, so it cannot hide a later one.
+/// This prefix and a GPU's UUID make the key that declares the GPU healthy again. Its value is the ID of one
+/// sickness, so that it cannot hide a later one.
 pub const RECOVERED_PREFIX: &str = "recovered.aliquot.dev/";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

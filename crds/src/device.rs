@@ -11,8 +11,8 @@ const CDI_PREFIX: &str = "k8s.device-plugin.nvidia.com/gpu=";
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 pub struct GpuUuid(String);
 
-/// One entry of the devices annotation. The NVIDIA runtime accepts only one of the two spellings, depending on
-/// its mode, so the one that KAI chose is kept.
+/// One entry of the devices annotation: a UUID or a CDI name. The NVIDIA runtime accepts only one of the two,
+/// depending on its mode, so the form that KAI wrote is kept.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AssignedGpu {
     pub uuid: GpuUuid,

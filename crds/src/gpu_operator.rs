@@ -2,10 +2,10 @@
 
 use serde_json::Value;
 
-/// It puts this label on each node that has a GPU.
+/// The GPU Operator puts this label on each node that has a GPU.
 pub const PRESENT_LABEL: &str = "nvidia.com/gpu.present";
 
-/// The `ClusterPolicy` that it goes by.
+/// The `ClusterPolicy` that the GPU Operator follows.
 pub struct ClusterPolicy(pub Value);
 
 impl ClusterPolicy {

@@ -54,8 +54,8 @@ impl Options {
 }
 
 impl Reclaim {
-    /// What spilled memory and all other use may take together of a container's memory limit, or of a node's memory.
-    /// The margin is a tenth, and at least 256 MiB.
+    /// How much of a container's memory limit, or of a node's memory, may be in use once memory has spilled. A tenth
+    /// is kept free, and at least 256 MiB.
     pub fn host_room_under(limit: Mebibytes) -> Mebibytes {
         limit.saturating_sub(Mebibytes((limit.0 / 10).max(256)))
     }

@@ -120,7 +120,7 @@ fn split_unit(text: &str) -> Result<(&str, &str), QuantityError> {
     Ok(text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len())))
 }
 
-/// Offers a repaired text only if it would be accepted; otherwise its own fault is the better advice.
+/// Suggests the repaired text if it is valid. Otherwise it returns that text's own error, which is better advice.
 fn suggest(repaired: String, fault: fn(String) -> QuantityError) -> QuantityError {
     repaired.parse::<Mebibytes>().err().unwrap_or_else(|| fault(repaired))
 }

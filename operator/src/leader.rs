@@ -70,7 +70,7 @@ impl Candidate {
         }
     }
 
-    /// Returns when the successful attempt began.
+    /// Tries until it holds the lease, and returns the time at which the successful attempt began.
     async fn acquire(&mut self) -> Instant {
         loop {
             let began = Instant::now();

@@ -19,7 +19,8 @@ type Timings = Family<Labels<1>, Histogram, fn() -> Histogram>;
 
 pub(crate) static METRICS: LazyLock<Metrics> = LazyLock::new(Metrics::new);
 
-/// The gauges about the cluster are families, so that a replica that does not lead can have no series of them.
+/// The gauges about the cluster are families even if they have no labels, because a family can be cleared. Only the
+/// leader exports them.
 pub(crate) struct Metrics {
     pub(crate) ready_daemons: Family<Labels<1>, Gauge>,
     pub(crate) desired_daemons: Family<Labels<1>, Gauge>,

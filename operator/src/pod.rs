@@ -35,7 +35,8 @@ pub(crate) struct Spec {
     pub(crate) volumes: Vec<Volume>,
     pub(crate) runtime_class_name: Option<String>,
     pub(crate) resource_claims: Vec<PodClaim>,
-    /// Those of the pod as a whole. Few pods have any, and the operator keeps every fractional one in memory.
+    /// The pod-level resources. They are boxed because few pods have any, and the operator caches every fractional
+    /// pod.
     pub(crate) resources: Option<Box<Resources>>,
 }
 

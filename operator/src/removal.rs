@@ -36,7 +36,8 @@ pub(crate) fn time_left(config: &GpuFractioningConfig, now: Timestamp) -> Option
 pub(crate) async fn clear_conditions(client: Client) -> kube::Result<()> {
     let configs = Api::<GpuFractioningConfig>::all(client.clone());
     let Some(config) = configs.get_opt(config::NAME).await? else { return Ok(()) };
-    // The API server calls again if the object that it is deleting has changed, so not every call may write.
+    // The API server calls the webhook again if the object that it is deleting has changed. Writing the config on
+    // every call could therefore loop for ever.
     let now = Timestamp::now();
     if time_left(&config, now).is_none_or(|left| left < DURATION / 2) {
         tracing::info!("a part of Aliquot is being deleted, so the node conditions are removed first");

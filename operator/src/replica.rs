@@ -113,7 +113,7 @@ async fn serve(port: u16, routes: Router) -> anyhow::Result<()> {
 }
 
 async fn listen(port: u16) -> anyhow::Result<TcpListener> {
-    // The first takes both families, in a pod that has IPv6.
+    // The first address accepts both IPv4 and IPv6. The second is the fallback for a pod without IPv6.
     let addresses =
         [SocketAddr::from((Ipv6Addr::UNSPECIFIED, port)), SocketAddr::from((Ipv4Addr::UNSPECIFIED, port))];
     TcpListener::bind(&addresses[..]).await.with_context(|| format!("cannot listen on port {port}"))

@@ -41,8 +41,8 @@ pub fn trial() -> Value {
     json!({ "metadata": { "generateName": "aliquot-trial-" }, "spec": shape.template()["spec"] })
 }
 
-/// Whether the cluster can book a part of a device. `answer` is what a dry run made of the [`trial`],
-/// or `None` if the cluster has no such API. Without the feature gate, the API server silently drops the amounts.
+/// Whether the cluster can book a part of a device. `answer` is what the API server returned for a dry run of the
+/// [`trial`], or `None` if it has no such API. Without the feature gate, it silently drops the amounts.
 pub fn support(answer: Option<&ResourceClaimTemplate>) -> Verdict {
     let gate =
         "turn on the feature gate DRAConsumableCapacity in the API server, the scheduler and the kubelets";

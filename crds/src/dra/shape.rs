@@ -29,7 +29,8 @@ impl Shape {
         format!("{}{}", Self::PREFIX, words.join("-"))
     }
 
-    /// Anyone can write a template under such a name, so only a claim's allocation says what was really booked.
+    /// Parses a template's name. Anyone can create a template with such a name, so only a claim's allocation says
+    /// what was really booked.
     pub fn of_template(name: &str) -> Option<Self> {
         let (memory, rest) = name.strip_prefix(Self::PREFIX)?.split_once('-')?;
         let number = |unit| rest.split('-').find_map(|word| word.strip_suffix(unit)?.parse().ok());

@@ -13,8 +13,8 @@ impl GpuNodeStatus {
         gpu.offer.and_then(|offer| offer.mode).or_else(|| Some(self.grants_on(gpu).next()?.mode))
     }
 
-    /// Whether a pod holds this GPU whole. A pod shows only how many it has, so they are taken to be the GPUs without
-    /// a fraction, and of those first the ones that are in use.
+    /// Whether a pod probably holds this GPU whole. A pod shows how many GPUs it has, but not which. So this picks
+    /// them from the GPUs that have no fraction, starting with those in use.
     pub fn is_held_whole(&self, gpu: &Gpu) -> bool {
         let Some(count) = self.whole_gpus else { return false };
         let is_used = |gpu: &&Gpu| self.unbooked_containers.iter().any(|holder| holder.gpu == gpu.uuid);
@@ -35,7 +35,7 @@ impl Gpu {
         self.problem.is_some() || self.cordon.is_some()
     }
 
-    /// What requests can really have. The MPS server takes a little of every GPU of its node.
+    /// The memory that is available to requests. The MPS server takes a little of every GPU of its node.
     pub fn room(&self, under_mps: bool) -> Mebibytes {
         let server = self.mps_server_memory.unwrap_or(MPS_SERVER_MEMORY);
         self.allocatable.saturating_sub(if under_mps { server } else { Mebibytes(0) })

@@ -90,13 +90,13 @@ impl Cluster {
         }
     }
 
-    /// A tenant may not read the config, and KAI knows only the default anyway.
+    /// Falls back to the default prefix, because a tenant may not read the config. KAI knows only the default anyway.
     pub(crate) async fn annotation_prefix(&self) -> String {
         let config = self.config().await.ok().flatten();
         config.as_ref().map_or(DEFAULT_PREFIX, |config| config.spec.fractioning_agent.prefix()).into()
     }
 
-    /// The objects of another project's kind, which has none if it is not installed.
+    /// Lists the objects of another project's kind. The list is empty if that project is not installed.
     pub(crate) async fn foreign(
         &self,
         group: &str,

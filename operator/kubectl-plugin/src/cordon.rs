@@ -110,7 +110,7 @@ pub(crate) async fn find(
     Ok((gpu_node, found))
 }
 
-/// Changes the annotations, and waits until the node's agent goes by them.
+/// Changes the annotations, and waits until the node's agent has applied them.
 async fn annotate(
     cluster: &Cluster,
     options: &Options,

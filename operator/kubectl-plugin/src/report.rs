@@ -126,7 +126,8 @@ fn outline_node(node: &Node) -> Value {
     json!({ "name": node.name_any(), "labels": node.labels(), "taints": taints, "info": status.node_info, "conditions": status.conditions })
 }
 
-/// Other annotations can hold a copy of the whole pod, and a termination message the end of its log.
+/// Keeps only fields that cannot hold secrets. Other annotations can hold a copy of the whole pod, and a termination
+/// message can hold the end of its log.
 fn outline_pod(pod: &Pod, prefix: &str) -> Value {
     let is_ours =
         |key: &str| [prefix].iter().chain(&OWN_PREFIXES).chain(&KAI_KEYS).any(|start| key.starts_with(start));

@@ -149,7 +149,7 @@ pub(crate) async fn run(
     screen::show(format, &summary, |_| summary.draw()).map(|()| holds)
 }
 
-/// Says so before a request is lowered that this user could not raise again. At a terminal it also asks.
+/// Warns before lowering a request that this user may not raise again. At a terminal it also asks for confirmation.
 async fn confirm_if_irreversible(cluster: &Cluster, edits: &[Edit<'_>]) -> anyhow::Result<()> {
     let Some(edit) = edits.iter().find(|edit| edit.frees_a_booking()) else { return Ok(()) };
     let question = serde_json::from_value(json!({ "spec": { "resourceAttributes": {
@@ -189,7 +189,8 @@ impl<'a> Edit<'a> {
         Ok(Self { pod, annotations, container, request, limit })
     }
 
-    /// A claim keeps what it has booked, so under the stock scheduler there is always a way back.
+    /// Whether the edit lowers what KAI has booked. Under the stock scheduler a claim keeps its booking, so the edit
+    /// can always be undone.
     fn frees_a_booking(&self) -> bool {
         let before = self.annotations.salvage_fraction(self.container).0;
         let is_placed = self
@@ -201,7 +202,7 @@ impl<'a> Edit<'a> {
     }
 
     async fn write(&self, cluster: &Cluster) -> anyhow::Result<()> {
-        // KAI refuses a per-container size beside its own keys unless they agree with it, so they give way to it.
+        // KAI refuses a per-container size that disagrees with its own keys, so those keys are removed.
         let of_kai = KAI_KEYS.into_iter().chain(KAI_LIMIT_KEYS).chain([KAI_CONTAINER_KEY]);
         let mut changes: Value = of_kai.map(|key| (key, Value::Null)).collect();
         changes[portion_limit_key(self.container)] = Value::Null;

@@ -1,4 +1,4 @@
-//! All that is printed. Text from the cluster is printed as text, whatever it holds.
+//! Prints tables and paragraphs. Text from the cluster is escaped, so that it cannot control the terminal.
 
 use std::{
     fmt::Display,
@@ -20,7 +20,8 @@ pub(crate) enum Format {
     Csv,
 }
 
-/// Prints `data` in a format for programs, or else what `draw` makes of it, given whether to be wide.
+/// Prints `data` as JSON or YAML. For any other format it prints the result of `draw`, whose argument says whether
+/// the output is wide.
 pub(crate) fn show(
     format: Option<Format>,
     data: &impl Serialize,
@@ -122,7 +123,7 @@ fn escape_lines(text: &str) -> String {
     text.lines().map(escape).collect::<Vec<_>>().join("\n")
 }
 
-/// Writes out control characters, and those that turn the direction of text.
+/// Escapes control characters, and those that change the direction of text.
 pub(crate) fn escape(text: &str) -> String {
     let is_unsafe =
         |c: char| c.is_control() || matches!(c, '\u{202A}'..='\u{202E}' | '\u{2066}'..='\u{2069}');

@@ -19,7 +19,7 @@ use crate::{
     screen::{self, Format, bar, cell, or_dash, size},
 };
 
-/// Bookings are the point here, so live figures are not waited for.
+/// This is short, because the command is mainly about bookings and can do without live figures.
 const AGENT_TIMEOUT: Duration = Duration::from_millis(800);
 
 #[derive(clap::Args)]

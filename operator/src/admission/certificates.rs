@@ -27,7 +27,7 @@ pub(super) struct Certificate {
 }
 
 impl Certificates {
-    /// A Secret that cannot be read has none, and gets a new one.
+    /// If the Secret cannot be parsed, this returns no certificates, so a new one is made.
     pub(super) fn in_secret(secret: &Secret) -> Self {
         let text = secret.data.as_ref().and_then(|data| data.get(SECRET_KEY));
         text.and_then(|text| serde_json::from_slice(&text.0).ok()).unwrap_or_default()
@@ -42,19 +42,20 @@ impl Certificates {
     }
 
     pub(super) fn to_serve(&self, now: SystemTime) -> Option<&Certificate> {
-        // The change comes halfway between the making of the next and the end of this one, however late that was made.
+        // Switch halfway between the creation of the next certificate and the expiry of this one. That gives the API
+        // server time to trust the next one, even if it was created late.
         let is_superseded = |[this, next]: &[Certificate; 2]| {
             2 * next.age(now) >= this.lifetime.saturating_sub(this.age(next.made_at)).min(next.lifetime / 2)
         };
         self.0.get(self.0.array_windows().take_while(|pair| is_superseded(pair)).count())
     }
 
-    /// When to see again whether one is due. The newest may have been made under a shorter setting.
+    /// How often to check for a renewal. The newest certificate may have a shorter lifetime than is now configured.
     pub(super) fn check_interval(&self, lifetime: Duration) -> Duration {
         self.0.last().map_or(lifetime, |newest| newest.lifetime.min(lifetime)) / 20
     }
 
-    /// Without those that have expired, and with a new one if it is due.
+    /// Drops the certificates that have expired, and adds a new one if it is due.
     pub(super) fn renewed(
         &self,
         namespace: &str,

@@ -12,7 +12,8 @@ pub(super) const VOLUMES: [&str; 2] = [OUTER_VOLUME, INNER_VOLUME];
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Form {
-    /// A file of a downward API volume, which every runtime keeps closed and no drain counts as local storage.
+    /// A file of a downward API volume. This gate stays closed under every runtime, and a node drain does not count
+    /// it as local storage.
     File,
     /// What release 0.1 added. It is closed only under runc.
     EmptyDirs,
@@ -96,7 +97,8 @@ pub(super) fn check_has_fraction(pod: &PodOutline, prefix: &str) -> Result<(), S
     })
 }
 
-/// Refuses an edit that would leave such a container. One that has been created keeps its grant.
+/// Refuses an edit that would leave a container with the gate and no fraction. A container that has already been
+/// created is exempt, because it keeps its grant.
 pub(super) fn check_keeps_fraction(pod: &PodOutline, old: &PodOutline, prefix: &str) -> Result<(), String> {
     let remaining: Vec<_> = pod.fractional_containers(prefix).map(|container| &container.name).collect();
     let mut stripped =

@@ -30,7 +30,7 @@ pub(super) fn for_new_pod(pod: &PodOutline, config: &ConfigSpec) -> Mutation {
     if names.is_empty() {
         return mutation;
     }
-    // A pod that gets its GPU some other way may rely on the variable.
+    // Only pods for KAI are changed here. A pod that gets its GPU some other way may need its devices variable.
     if pod.awaits_kai() {
         mutation.forget_placement(pod, annotations);
         for (path, container) in fractional() {
@@ -44,7 +44,7 @@ pub(super) fn for_new_pod(pod: &PodOutline, config: &ConfigSpec) -> Mutation {
         }
     }
     if config.admission.gate {
-        // A copy of an older pod has the older gate, which gives way to this one.
+        // A copy of a pod from release 0.1 has the old form of the gate, which is replaced.
         let mounts = Form::File.mounts();
         let is_outdated = Form::of(pod) == Form::EmptyDirs;
         for (path, container) in fractional() {
@@ -96,7 +96,7 @@ impl Mutation {
         if annotations.devices().is_empty() || !pod.annotations().contains_key(RECEIVED_TYPE) {
             return;
         }
-        // Beside a portion, the sizes are the binder's too, and were worked out for that GPU.
+        // If the pod asks for a portion, the binder also wrote its sizes, which were computed for the old GPU.
         let suffixes: &[_] =
             if pod.annotations().contains_key(PORTION) { &[DEVICES, REQUEST, LIMIT] } else { &[DEVICES] };
         let of_container = |name| suffixes.iter().map(move |suffix| annotations.key(name, suffix));
@@ -111,8 +111,9 @@ impl Mutation {
             .push("the pod named the GPU of an earlier placement; KAI Scheduler chooses again".into());
     }
 
-    /// KAI's binder fills in a missing request, rounded up to a hundredth of the GPU. KAI then refuses its own edit,
-    /// because that request is above the limit, and the pod would stay Pending.
+    /// Copies the limit to a missing request. Otherwise KAI's binder would fill in the request, rounded up to a
+    /// hundredth of the GPU. KAI would then refuse its own edit for being above the limit, and the pod would stay
+    /// Pending.
     fn default_request(&mut self, pod: &PodOutline, annotations: Annotations<'_>, container: &Container) {
         let [request, limit] = [REQUEST, LIMIT].map(|suffix| annotations.key(&container.name, suffix));
         let is_needed = !annotations.has_kai_keys() && !pod.annotations().contains_key(&request);

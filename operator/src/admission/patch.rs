@@ -27,7 +27,8 @@ impl Mutation {
         self.insert(list, length, items.map(|item| (usize::MAX, item)));
     }
 
-    /// Puts items at these indexes of a list that has `length` items, or at its end. An empty list may be absent.
+    /// Inserts each item at its index, or at the end if the list is too short. The list has `length` items. An empty
+    /// list may be absent from the object, so its first item creates it.
     pub(super) fn insert(&mut self, list: &str, length: usize, items: impl Iterator<Item = (usize, Value)>) {
         for (length, (index, item)) in (length..).zip(items) {
             match length {

@@ -162,7 +162,8 @@ pub(super) async fn admit_pod(call: &Call<PodOutline>) -> Result<(), String> {
     policies.reserve(call, ChargedKind::Pod, &demand, &before).await
 }
 
-/// A container keeps its limit, and its GPUs, whatever becomes of its annotations.
+/// Refuses an edit that would stop a running container from being charged. The container would keep its limit and its
+/// GPUs, whatever its annotations say.
 fn check_stays_charged(old: &PodOutline, pod: &PodOutline, prefix: &str) -> Result<(), String> {
     let (before, after) = (Demand::of_pod(old, prefix), Demand::of_pod(pod, prefix));
     let mut running =
@@ -180,8 +181,8 @@ fn check_stays_charged(old: &PodOutline, pod: &PodOutline, prefix: &str) -> Resu
     })
 }
 
-/// A claim pays for the request of a container that uses it, and the pod for the rest of the limit. That adds up only
-/// if the annotations keep within the claim.
+/// Checks that a container's annotations stay within the claim that its user wrote. The quota charges the request to
+/// the claim and only the rest of the limit to the pod, so anything beyond the claim would not be charged.
 async fn check_own_claims(call: &Call<PodOutline>, demand: &Demand) -> Result<(), String> {
     if demand.fractions.iter().all(|asked| !asked.has_own_claim) {
         return Ok(());

@@ -30,7 +30,8 @@ pub(super) async fn delay_deletion(call: Call<DynamicObject>) -> Decision {
         return Ok(Mutation::default());
     }
     let clear = async { anyhow::Ok(timeout(REMOVAL_DEADLINE, clear_conditions(client.clone())).await??) };
-    // If an earlier deletion has taken the operator's rights, the conditions were cleared before that one.
+    // A permission error needs no warning. It means that an earlier deletion removed the operator's rights, and the
+    // conditions were cleared before that deletion.
     let Some(error) = clear.await.err().filter(|error| !has_lost_rights(error)) else {
         return Ok(Mutation::default());
     };

@@ -82,7 +82,8 @@ impl Server {
         let caches = stream::select(policy_changes.map_ok(drop), agent_changes)
             .inspect_err(cluster::report_failed_watch)
             .for_each(|_| future::ready(()));
-        // A replica that has no config is not ready, and answers no review. So none is judged without its policies.
+        // Load the config only after the policies. A replica answers no review until it has the config, so no pod is
+        // judged without its namespace's policies.
         let follow = async {
             filled(&context.policies).await;
             self.follow(context.client.clone(), namespace).await

@@ -139,7 +139,7 @@ async fn ask(address: SocketAddr) -> anyhow::Result<NodeUsage> {
     Ok(serde_json::from_slice(&to_bytes(Body::new(response.into_body()), LARGEST_ANSWER).await?)?)
 }
 
-/// The figures of the whole GPUs go too, since they tell of the neighbours.
+/// Also drops the totals of each GPU, because they reveal what other namespaces use.
 fn only_of(namespace: &str, NodeUsage { nvml_error, mut containers, .. }: NodeUsage) -> NodeUsage {
     containers.retain(|container| container.namespace == namespace);
     NodeUsage { nvml_error, gpus: vec![], containers }

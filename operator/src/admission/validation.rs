@@ -27,7 +27,7 @@ pub(super) struct Allowed {
     pub(super) warnings: Vec<String>,
     /// KAI has booked less than the pod now requests, so the user must have the permission for that.
     pub(super) raises_request: bool,
-    /// Undoing the edit would raise it.
+    /// The edit lowers a booked request, so undoing it would need that permission.
     pub(super) lowers_request: bool,
 }
 
@@ -105,7 +105,8 @@ impl Review<'_> {
         })
     }
 
-    /// Runs during mutation. The API server or KAI would refuse these faults before our validation, with no advice.
+    /// Runs during mutation, because the API server or KAI would refuse these faults before our validation runs, and
+    /// would not say how to fix them.
     pub(super) fn check_before_others(&self) -> Result<(), String> {
         let annotations = self.annotations(self.pod);
         for Container { name, .. } in self.pod.fractional_containers(self.prefix()) {

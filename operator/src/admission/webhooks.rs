@@ -28,9 +28,9 @@ pub(super) struct Webhooks<'a> {
     pub(super) dra: &'a DraConfig,
     pub(super) namespace: &'a str,
     pub(super) certificates: &'a Certificates,
-    /// Any pod can reach our port. So the paths for removal and usage end in the UID of our Secret, which only those
-    /// can know who may read that Secret or the webhook configuration. Those two webhooks must fail open, because the
-    /// error of one that fails closed shows its path to the user.
+    /// Any pod can reach our port, so the paths for removal and usage end in the UID of our Secret. Learning it takes
+    /// the right to read that Secret or the webhook configuration. Those two webhooks must fail open, because the
+    /// error of a webhook that fails closed shows its path to the user.
     pub(super) secret_uid: &'a str,
     /// The namespaces that have a `GpuFractionPolicy`.
     pub(super) with_policy: BTreeSet<String>,
@@ -49,8 +49,8 @@ impl Webhooks<'_> {
         [gate, reapply, usage].into_iter().chain(self.runtime_class()).collect()
     }
 
-    /// Gives NVIDIA's runtime class to pods that draw on our GPUs with no annotations. It also sees pods that are none
-    /// of our business, so an outage must not stop them. Ours then find no GPU, and do not start.
+    /// Gives NVIDIA's runtime class to pods that use our GPUs without annotations. It also matches unrelated pods, so
+    /// it fails open. During an outage, a pod that needs the class finds no GPU and does not start.
     fn runtime_class(&self) -> Option<Value> {
         let mut wants_device = "has(object.spec.resourceClaims)".to_owned();
         if self.dra.extended_resource {
@@ -154,14 +154,14 @@ impl Webhooks<'_> {
         webhook
     }
 
-    /// A webhook that an outage skips. The caller gives it its rules.
+    /// A webhook that fails open. The caller must set its rules.
     fn optional(&self, name: &str, path: &str, condition: &str) -> Value {
         let mut webhook = self.webhook(name, path, "", &[], condition);
         webhook["failurePolicy"] = "Ignore".into();
         webhook
     }
 
-    /// Called before a part is deleted without which the operator could not clear the node conditions.
+    /// Called before the deletion of any object that the operator needs in order to clear the node conditions.
     fn removal(&self) -> Value {
         let namespace = self.namespace;
         let rbac = "rbac.authorization.k8s.io";

@@ -37,8 +37,9 @@ fn decoding<K: Object>(api: &Api<K>) -> Api<Decoded<K>> {
     }
 }
 
-/// Applies `fields`, which need not give their kind or name. Fields that an earlier call set and this one omits
-/// are removed. The write counts even if the rest of the object cannot be read, since a next write may repair that.
+/// Applies `fields` with server-side apply, and fills in their kind and name. Fields that an earlier call set and
+/// this one omits are removed. The call succeeds even if the resulting object cannot be decoded, because a later
+/// write may repair it.
 pub(crate) async fn apply<K: Object>(
     api: &Api<K>,
     name: &str,
@@ -70,7 +71,7 @@ pub(crate) async fn delete<K: Object>(api: &Api<K>, name: &str) -> kube::Result<
     }
 }
 
-/// Deletes the object only if it is still this version, which a cache cannot promise.
+/// Deletes the object unless it has changed, because the cached copy may be out of date.
 pub(crate) async fn delete_unless_changed<K: Object>(api: &Api<K>, object: &K) -> kube::Result<()> {
     let unchanged = Preconditions { uid: object.uid(), resource_version: object.resource_version() };
     match api.delete(&object.name_any(), &DeleteParams::background().preconditions(unchanged)).await {

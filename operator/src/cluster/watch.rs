@@ -56,8 +56,8 @@ pub(crate) fn named(name: &str) -> watcher::Config {
     watcher::Config::default().fields(&format!("metadata.name={name}"))
 }
 
-/// A cache of the objects, and the stream that fills it. The stream names an object only once the cache shows its
-/// change, also when a fresh list has replaced the cache or no longer has the object.
+/// Returns a cache, and the stream that must be polled to fill it. The stream yields an object only after the cache
+/// shows its change. After a fresh list, it yields every listed object and every one that has disappeared.
 pub(crate) fn cache<K: Object>(
     events: impl Stream<Item = watcher::Result<Event<K>>> + Send,
 ) -> (Store<K>, impl Stream<Item = watcher::Result<K>> + Send) {
@@ -85,7 +85,7 @@ pub(crate) fn cache<K: Object>(
     (store, changes)
 }
 
-/// Waits for a cache's first list. Deciding on a cache that is still empty would undo what is right.
+/// Waits for a cache's first list. Until then every object seems to be absent, and a controller would act on that.
 pub(crate) async fn filled<K: Object>(store: &Store<K>) -> &Store<K> {
     // The writer is dropped only with the controller that is waiting here.
     _ = store.wait_until_ready().await;

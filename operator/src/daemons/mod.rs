@@ -44,7 +44,7 @@ struct Context {
 }
 
 pub(crate) async fn run(client: Client, installation: Installation, dra: watch::Receiver<dra::Conditions>) {
-    // A guess about the GPU Operator could roll every daemon, so nothing starts before it is known.
+    // Wait for the GPU Operator's state, because a wrong guess would restart every daemon pod.
     let mut states = Box::pin(gpu_operator::states(client.clone()));
     let (latest, gpu_operator) = watch::channel(states.next().await.unwrap_or_default());
     let (label, done) = (driver_upgrade::STATE_LABEL, driver_upgrade::DONE);
@@ -104,7 +104,8 @@ async fn reconcile(config: Arc<GpuFractioningConfig>, context: Arc<Context>) -> 
     agent.and(mps).and(standby).map(|_| Action::await_change())
 }
 
-/// Applying takes back our own fields. What someone else has added goes only if the whole spec is replaced.
+/// Applies the manifest and undoes other people's changes. Server-side apply resets only the fields that we set, so
+/// the whole spec is replaced if someone has added others.
 async fn apply(api: &Api<DaemonSet>, daemon: Daemon, mut manifest: Value) -> kube::Result<DaemonSet> {
     let applied = cluster::apply(api, daemon.name(), manifest.clone()).await?;
     let mut applied = applied.0.map_err(|unreadable| kube::Error::Service(unreadable.to_string().into()))?;

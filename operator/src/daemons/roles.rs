@@ -51,7 +51,7 @@ pub(super) fn agent(spec: &ConfigSpec, gpu_operator: GpuOperator) -> Role {
             { "name": "state", "mountPath": state_folder },
             { "name": "mps", "mountPath": MPS_FOLDER },
             { "name": "cgroups", "mountPath": CGROUP_MOUNT, "readOnly": true },
-            // The guard that the agent puts on trial looks here for its limit.
+            // During the proof, the guard reads its limit from here.
             { "name": "trial", "mountPath": "/run/aliquot" },
             { "name": "nri", "mountPath": "/run/nri", "readOnly": true },
         ],
@@ -82,7 +82,7 @@ pub(super) fn agent(spec: &ConfigSpec, gpu_operator: GpuOperator) -> Role {
 pub(super) fn standby(spec: &ConfigSpec, gpu_operator: GpuOperator) -> Role {
     let mut role = agent(spec, gpu_operator);
     append(&mut role.container["args"], ["--standby"]);
-    // It can never hold a limit, and a pod that is never ready would hold up each rollout.
+    // A standby agent never passes the usual readiness probe, and a pod that is never ready would block each rollout.
     role.container["readinessProbe"] = role.container["livenessProbe"].clone();
     role
 }
@@ -195,7 +195,7 @@ fn root_with(capabilities: &[&str]) -> Value {
     })
 }
 
-/// Three failures in a row count.
+/// The failure threshold is left at its default of three.
 fn probe(path: &str, port: u16, period_seconds: u32) -> Value {
     json!({ "httpGet": { "path": path, "port": port }, "periodSeconds": period_seconds, "timeoutSeconds": 3 })
 }

@@ -38,7 +38,7 @@ pub(super) async fn set_up(
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot set up the device classes; will retry");
-                // A passing error must not take the GPUs from a scheduler that has them.
+                // Keep an earlier verdict, so that a transient error does not turn DRA off.
                 if config.uses_dra().is_none() {
                     let verdict = Reason::ReconcileError
                         .because(format_args!("cannot set up the device classes: {error}"));

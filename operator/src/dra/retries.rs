@@ -21,7 +21,8 @@ const LONGEST_DELAY: Duration = Duration::from_secs(8);
 /// After this the kubelet is about to try again by itself.
 const STALE_AFTER: Duration = Duration::from_mins(1);
 
-/// Any edit of a pod makes its controllers look again. The status subresource allows this one, and no change of spec.
+/// Annotates the pod, because any edit makes its controllers look at it again. The edit goes through the status
+/// subresource, so the operator needs no right to change a pod's spec.
 pub(super) async fn retry(client: Client, namespace: &str, pod: &str) -> kube::Result<()> {
     let patch =
         Patch::Merge(json!({ "metadata": { "annotations": { RETRIED_AT: Timestamp::now().to_string() } } }));
@@ -51,7 +52,8 @@ pub(super) async fn run(client: Client) {
     events.for_each_concurrent(None, answer).await;
 }
 
-/// `None` if the pod is left to the kubelet. A failure of ours has our name in the claim, the driver or the refusal.
+/// How long to wait before a retry, or `None` to leave the pod to the kubelet. A failure is ours if its message has
+/// our name, which may be in the claim's name, the driver's name or the agent's refusal.
 fn delay_after(event: &Event, now: Timestamp) -> Option<Duration> {
     let (count, age) = (event.count.unwrap_or(1), now.duration_since(event.last_timestamp.as_ref()?.0));
     let is_due = count <= MOST_RETRIES

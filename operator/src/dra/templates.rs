@@ -53,7 +53,8 @@ async fn create(templates: &Api<ResourceClaimTemplate>, shape: Shape) -> kube::R
     }
 }
 
-/// Deleting one harms no pod, since it is made again when one needs it. This never returns.
+/// Deletes unused templates, and never returns. That is safe, because a template is created again when a pod needs
+/// it.
 pub(crate) async fn sweep(client: &Client, pods: &Store<PodOutline>) {
     let (ours, mut unused) =
         (ListParams::default().labels(&format!("{MANAGED_BY}={MANAGER}")), BTreeSet::new());
@@ -81,7 +82,7 @@ pub(crate) async fn sweep(client: &Client, pods: &Store<PodOutline>) {
 /// Namespaces and names.
 type Names = BTreeSet<(String, String)>;
 
-/// Returns the templates that no pod names now, and none named at the last sweep.
+/// Returns the templates that were unused at both this sweep and the last one.
 fn due_for_deletion<'a>(
     mut existing: Names,
     pods: impl Iterator<Item = &'a PodOutline>,

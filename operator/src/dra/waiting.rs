@@ -16,7 +16,8 @@ pub(crate) fn explain<'a>(pod: &PodOutline, nodes: impl Iterator<Item = &'a GpuN
 
 fn obstacle(shape: Shape, nodes: &[&[Gpu]]) -> Option<String> {
     let Shape { memory, mode, compute_percent, gpus } = shape;
-    // The most that a claim for this many GPUs of one node can have of a figure. It is `None` for an unusable GPU.
+    // The largest value of `figure` that one node can offer on each of `gpus` GPUs. `figure` returns `None` for a GPU
+    // that cannot be used.
     let largest = |figure: &dyn Fn(&Gpu, Offer) -> Option<u64>| {
         let on_node = |node: &&[Gpu]| {
             let mut figures: Vec<_> = node.iter().filter_map(|gpu| figure(gpu, gpu.offer?)).collect();

@@ -188,7 +188,7 @@ async fn write_fraction(
         plan::describe(pod, &context.prefix, gpu_node.as_deref(), obstacle, current_status, now);
     let earlier = current_status.map_or(&[][..], |status| &status.conditions);
     status.conditions.extend(fits.map(|fits| fits.into_condition(FITS, earlier, now)));
-    // Until the agent grants something under a claim that a user wrote, it may be for any other device.
+    // A claim that a user wrote may be for some other device, so wait for a grant before creating a GpuFraction.
     let is_annotated = Annotations::new(&context.prefix, pod.annotations()).asks_for_fraction();
     if current.is_none() && pod.has_claims() && !is_annotated && status.containers.is_empty() {
         return Ok(());

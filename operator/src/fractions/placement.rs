@@ -48,7 +48,8 @@ pub(super) fn judge(
         );
     }
 
-    // The GPU with the least room to spare, among the best ones of the best node.
+    // Picks each node's best GPUs, as many as the pod asks for, and describes the worst of them: whether the pod
+    // fits, the room, and what it needs. Returns that for the best node.
     let best = |is_usable: &dyn Fn(&GpuNodeStatus, &Gpu) -> bool| {
         let on_node = |node: &&GpuNodeStatus| {
             let rooms = node.gpus.iter().filter(|gpu| is_usable(node, gpu)).map(|gpu| {

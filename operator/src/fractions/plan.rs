@@ -99,7 +99,7 @@ fn judge_grants(asked: &[ContainerFraction], grants: &[&Grant]) -> Verdict {
     }
 }
 
-/// A share of SMs that is clearly less than was asked, although the container has all the groups that it is due.
+/// Reports a share that rounding to whole SM groups has made clearly smaller than was asked.
 fn rounded_down(grant: &Grant) -> Option<Verdict> {
     let (asked, given, sms) = (grant.asked_share?, grant.share?, grant.sms?);
     (asked.ten_thousandths().saturating_sub(given.ten_thousandths()) > HALF_AN_SM_GROUP).then(|| {
@@ -138,7 +138,7 @@ fn judge_pod(
     let verdicts = names().map(|name| {
         judge_container(pod, node, name, grants.iter().copied().find(|grant| &grant.container == name))
     });
-    // A problem with any container decides. A container that has finished decides only if all of them have.
+    // A problem with any container is reported first. The pod counts as finished only if all its containers are.
     let worst = verdicts.min_by_key(|verdict| match verdict.reason {
         Reason::NotEnforced => 0,
         Reason::Enforced => 2,

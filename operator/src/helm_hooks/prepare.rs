@@ -18,7 +18,7 @@ const NVIDIAS_FINALIZER: &str = "gpu-fractioning.nvidia.com/cleanup-node-conditi
 const NVIDIAS_PLUGIN: &str = "gpu-fractioning-fractiond";
 const DEADLINE: Duration = Duration::from_mins(1);
 
-/// Helm never upgrades a CRD, and would leave NVIDIA's in place.
+/// Applies the CRDs, because Helm never upgrades one and would leave those of NVIDIA's operator in place.
 pub(crate) async fn prepare(client: Client, without_dra: bool) -> anyhow::Result<()> {
     if without_dra {
         dra::check_no_claim_is_held(client.clone()).await.context("dra.enabled cannot be turned off yet")?;

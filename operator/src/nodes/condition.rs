@@ -21,7 +21,7 @@ use crate::pod::PodOutline;
 /// marks no node down.
 pub(super) fn report(gpu_node: Option<&GpuNode>, agent_is_ready: bool) -> Option<&Condition> {
     let reported = condition::find(&gpu_node?.status.as_ref()?.conditions, READY)?;
-    // An agent that is gone leaves its last report behind, so a good one counts only beside a ready pod.
+    // An agent that is gone leaves its last report behind, so a good report counts only while its pod is ready.
     let believed = if reported.status == "True" {
         agent_is_ready
     } else {

@@ -134,7 +134,8 @@ async fn reconcile(node: Arc<Node>, context: Arc<Context>) -> kube::Result<Actio
         removal_left: config.as_deref().and_then(|config| removal::time_left(config, now)),
     };
     let plan = plan::decide(&observed, now);
-    // The start is kept until the new condition is in the cache, so that a failed write starts no second period.
+    // Remember when the grace period began until the cache shows the new condition. Otherwise a failed write would
+    // start a second grace period.
     if plan.in_grace_period || plan.set_condition.as_ref().is_some_and(|new| new.status != "True") {
         context.absent_since().insert(name, absent_since);
     }

@@ -21,7 +21,8 @@ use kube::ResourceExt;
 use super::{condition, mps_rollout, settings};
 use crate::pod::PodOutline;
 
-/// How long a node stays Ready without its agent, so that a restart goes unnoticed. The gate covers this time.
+/// How long a node stays Ready without its agent, so that a restart goes unnoticed. Meanwhile the gate keeps
+/// fractional containers from starting.
 const AGENT_GRACE: Duration = Duration::from_secs(20);
 /// How often the pods that block a driver upgrade are listed.
 const UPGRADE_POLL: Duration = Duration::from_secs(5);

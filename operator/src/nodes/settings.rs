@@ -19,7 +19,8 @@ const HEALTH_RESPONSES: &[(&str, HealthResponse)] =
     &[("Report", HealthResponse::Report), ("Cordon", HealthResponse::Cordon)];
 const SWITCH: &[(&str, bool)] = &[("true", true), ("false", false)];
 
-/// Returns the settings, and what is wrong with a label. A misspelt label is read as the choice that does least.
+/// Returns the settings, and the first label that is invalid. An invalid label gives the most cautious choice, such
+/// as `Report`.
 pub(super) fn resolve(
     whole: &ConfigSpec,
     labels: &BTreeMap<String, String>,

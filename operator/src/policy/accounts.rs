@@ -12,7 +12,7 @@ use kube::{ResourceExt, runtime::watcher::Event};
 
 use super::demand::Demand;
 
-/// Longer than any reservation waits for its object.
+/// How long a deleted object's UID is remembered. It must be longer than a reservation lasts.
 const DELETION_RETENTION: Duration = Duration::from_mins(2);
 const POD_CLAIM_NAME: &str = "resource.kubernetes.io/pod-claim-name";
 
@@ -36,7 +36,8 @@ pub(crate) struct Index {
     /// By namespace. `None` until the first list is complete.
     current: Option<HashMap<String, Entries>>,
     listing: HashMap<String, Entries>,
-    /// An object can come and go between two counts, and its reservation must end all the same.
+    /// The UIDs of recently deleted objects. An object can be created and deleted between two counts, and its
+    /// reservation must still end.
     deleted: HashMap<String, Instant>,
     changed: BTreeSet<String>,
 }
@@ -139,7 +140,8 @@ impl Index {
     }
 }
 
-/// An edit is either the very next write of its object or fails, so any later version shows its outcome.
+/// Whether the stored version already shows the outcome of the reserved write. An edit either is the next write of
+/// its object or fails, so any later version does.
 pub(super) fn is_after(stored: u64, reservation: &Reservation) -> bool {
     stored > version(reservation.replaces.as_deref())
 }

@@ -170,7 +170,7 @@ impl Controller<'_> {
                 never_stored.insert(reservation.uid.clone());
             }
         }
-        // While no node reports a GPU, portions keep the price that they had.
+        // While no node reports a GPU, portions are still charged against the last known GPU size.
         let largest_gpu = cluster_state.largest_gpu.or(statuses.iter().find_map(|status| status.largest_gpu));
         let used = {
             let accounts = lock(self.accounts);

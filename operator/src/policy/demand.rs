@@ -34,7 +34,7 @@ pub(crate) struct Asked {
     compute_limit: Option<Share>,
     pub(crate) class: ComputeClass,
     phase: Phase,
-    /// A claim that its user wrote pays for its request.
+    /// The container uses a claim that its user wrote. Its request is charged to that claim, not to the pod.
     pub(crate) has_own_claim: bool,
 }
 
@@ -65,7 +65,8 @@ impl Size {
         Self { exact: size.unwrap_or_default(), hundredths: 0 }
     }
 
-    /// KAI rounds a portion up to a hundredth. One that cannot be read may still mean something to KAI.
+    /// Rounds a portion up to a hundredth, as KAI does. A value that cannot be parsed counts as a whole GPU, because
+    /// KAI may still accept it.
     fn portion(text: Option<&String>) -> Self {
         let Some(text) = text else { return Self::default() };
         let Some(portion) = text.trim().parse().ok().filter(|portion| (0.0..1.0).contains(portion)) else {
@@ -150,7 +151,8 @@ impl Demand {
         self.fractions.iter().map(|asked| asked.gpus).fold(0, u32::saturating_add)
     }
 
-    /// Whether this claim books no more than a template of that shape would. Anyone can write a template of its name.
+    /// Whether this claim books no more than `shape`. The template's name is no proof of that, because anyone can
+    /// create a template with that name.
     pub(crate) fn is_within(&self, shape: Shape) -> bool {
         let is_within = |asked: &Asked| {
             let compute_percent = asked.share.map_or(0, Share::percent);
@@ -281,7 +283,8 @@ pub(crate) fn has_own_claim(pod: &PodOutline, container: &Container) -> bool {
     pod.is_for_stock_scheduler() && claims.peek().is_some() && !claims.any(PodClaim::is_from_admission)
 }
 
-/// A capacity's name may carry its driver's. A request that has both forms counts as one with neither.
+/// The amount requested of a capacity, whose name may have the driver's name as a prefix. If the request has both
+/// forms, this returns `None`.
 fn amount<'a>(capacity: Option<&'a CapacityRequirements>, name: &str) -> Option<&'a str> {
     let amounts = capacity?.requests.as_ref()?;
     amounts.get(name).xor(amounts.get(&format!("{DRIVER}/{name}"))).map(|amount| amount.0.as_str())

@@ -65,7 +65,8 @@ pub(super) fn count<'a>(
     reservations: impl Iterator<Item = &'a Reservation>,
     largest_gpu: Mebibytes,
 ) -> Charge {
-    // A pod pays for one claim under each of its names, however many say that they are that one.
+    // A claim that admission added is already charged to its pod. If several claims say that they are the same one,
+    // only the first is exempt.
     let mut paid = BTreeSet::new();
     let mut is_paid = |claim: &'a Entry| {
         claim.made_for.as_ref().is_some_and(|made_for| {

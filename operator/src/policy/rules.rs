@@ -172,14 +172,16 @@ pub(crate) fn defaults(policies: &[Rules], pod: &PodOutline, config: &ConfigSpec
         let (name, mode_key) = (&container.name, annotations.key(&container.name, MODE));
         let default_mode = policies.iter().find_map(|policy| policy.default_mode);
         let mode = pod.annotations().get(&mode_key).and_then(|mode| mode.parse().ok()).or(default_mode);
-        // As in a LimitRange, the maximum is the default where having no share would be more.
+        // A time-sliced container with no share gets the default time slice. If that is above the maximum, the
+        // maximum becomes its share, as in a LimitRange.
         let has_default_slice =
             mode.unwrap_or_default() == ComputeMode::TimeSlicing && !config.compute.share_from_memory;
         let max = policies.iter().filter_map(|policy| policy.max_share).min();
         let share = policies.iter().find_map(|policy| policy.default_share);
         let share = share.map(|share| max.map_or(share, |max| share.min(max)));
         let share = share.or(max.filter(|&max| has_default_slice && max < default_time_slice()));
-        // A default gives way to the container's own figure, since a share is never above the compute limit.
+        // A share may not be above the compute limit, so a default for one is adjusted to fit the container's own
+        // value for the other.
         let [own_share, own_limit] =
             [SHARE_PREFIX, COMPUTE_LIMIT_PREFIX].map(|key| demand::own_value(pod, key, name));
         let max_limit = policies.iter().filter_map(|policy| policy.max_compute_limit).min();

@@ -3,7 +3,8 @@
 use aliquot_crds::Mebibytes;
 
 const LEAST_HOURS: u64 = 24;
-/// JAX takes three quarters of whatever it is shown, and vLLM nine tenths.
+/// A container that uses this much of its limit may be sizing itself to the limit. JAX takes three quarters of the
+/// memory that it sees, and vLLM nine tenths.
 const SIZES_ITSELF_FROM: f64 = 0.7;
 const STEP: u64 = 256;
 /// Room for a CUDA context and a little more.
@@ -15,7 +16,7 @@ pub(super) struct Record {
     pub(super) hours: u64,
     pub(super) request: Mebibytes,
     pub(super) limit: Mebibytes,
-    /// What it stayed within in 95% of its hours.
+    /// The 95th percentile of its hourly maximum use.
     pub(super) usual: Mebibytes,
     pub(super) peak: Mebibytes,
     /// The median of its use as a part of its limit.
@@ -43,14 +44,15 @@ pub(super) fn advise(record: Record) -> (Option<[Mebibytes; 2]>, &'static str) {
     if peak == Mebibytes(0) && refused_at.is_none() {
         return (None, "it has never used its GPU, and may need none");
     }
-    // A refusal hides how much it wanted, so the peak says too little. A limit grows only for that reason.
+    // After a refused allocation, the peak is less than the container needed. That is the only reason to raise a
+    // limit.
     let new_limit = match refused_at {
         Some(refused_at) if refused_at >= limit => with_margin(limit, 50),
         Some(refused_at) => with_margin(refused_at, 50).max(with_margin(peak, 25)).min(limit),
         None => with_margin(peak, 25).min(limit),
     };
-    // Only a burst is evicted or spilled, so the cure is a request that covers the peak. A burst that has met neither
-    // costs nothing, and is no reason to book more.
+    // Only memory above the request is evicted or spilled, so after either the request should cover the peak.
+    // Otherwise bursting has done no harm, and the request is not raised.
     let has_suffered = evicted_at.or(slowed_at).is_some();
     let new_request =
         if has_suffered { with_margin(peak, 10) } else { with_margin(usual, 10).min(request) }.min(new_limit);

@@ -61,7 +61,8 @@ fn stuck_with(at: &'static str, message: &str, otherwise: &str) -> Finding {
     stuck(at, what, advice.unwrap_or(otherwise))
 }
 
-/// The answer for several pods. It begins like that for one pod, with the first trouble.
+/// The answer for several pods. The first finding is repeated at the top level, so that the output has the same
+/// fields as for one pod.
 #[derive(Serialize)]
 struct Summary<'a> {
     #[serde(flatten)]
@@ -69,7 +70,7 @@ struct Summary<'a> {
     findings: &'a [Group],
 }
 
-/// Pods of which the same can be said. It has none if the trouble is that a pod is missing.
+/// The pods that have the same finding. The list is empty if the finding is that a workload lacks pods.
 #[derive(Serialize)]
 struct Group {
     pods: Vec<String>,

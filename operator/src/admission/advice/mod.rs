@@ -70,7 +70,7 @@ fn refused(why: impl std::fmt::Display) -> String {
     format!("its pods will be refused: {why}")
 }
 
-/// What admission will say of the pods, and the faults that only show once they wait or run.
+/// Predicts admission's answer for the template's pods, and warns of faults that would show only after admission.
 fn judge_template(pod: &PodOutline, config: &GpuFractioningConfig) -> Result<Vec<String>, String> {
     let annotations = Annotations::new(config.spec.fractioning_agent.prefix(), pod.annotations());
     let mut warnings =

@@ -19,7 +19,7 @@ const MOST_CONTAINERS: usize = 16;
 pub(super) struct Keys<'a> {
     pod: &'a PodOutline,
     prefix: &'a str,
-    /// Each with its letters and digits alone.
+    /// Pairs of a key's letters and digits, which are what is compared, and the key itself.
     known: Vec<(String, String)>,
 }
 

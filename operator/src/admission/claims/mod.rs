@@ -123,7 +123,7 @@ pub(super) fn asks_for_gpu(pod: &PodOutline, container: &Container, classes: &Cl
             .any(|claim| classes.get(&claim.name).is_none_or(|classes| classes.iter().any(is_for_gpu)))
 }
 
-/// Whether the pod draws on our GPUs by a claim of its own, or as whole ones.
+/// Whether the pod uses our GPUs through a claim of its own, or through `nvidia.com/gpu`.
 fn uses_our_gpus(pod: &PodOutline, config: &ConfigSpec, classes: &Classes) -> bool {
     let ours = [ComputeMode::TimeSlicing, ComputeMode::SmSharing].map(dra::class_of);
     let asks_for_whole = |container: &Container| {

@@ -17,9 +17,9 @@ pub(super) struct Member<'a> {
     phase: Phase,
 }
 
-/// A time-sliced container has a claim of its own, and so may get another GPU than its siblings. The sm-sharing ones
-/// share theirs, because two such claims never fit one empty GPU. An init container borrows a main container's, since
-/// its own would stay booked for the life of the pod.
+/// Decides which containers share a claim. A time-sliced container has its own, so it may get a different GPU from
+/// the pod's other containers. All sm-sharing containers share one, because two such claims never fit one empty GPU.
+/// An init container uses a main container's claim, because its own would stay booked for the life of the pod.
 pub(super) fn group<'a>(
     pod: &PodOutline,
     annotations: Annotations<'_>,

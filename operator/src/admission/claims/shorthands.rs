@@ -15,7 +15,7 @@ use crate::{
     pod::{Container, PodOutline},
 };
 
-/// Each stands for the per-container key beside it.
+/// KAI's pod-level keys, each with the per-container suffix that it is converted to.
 const SIZES: [(&str, &str); 2] = [("gpu-memory", REQUEST), ("gpu-memory.limit", LIMIT)];
 
 /// Writes each size of these containers in its per-container form, and returns the pod's annotations after that.
@@ -49,7 +49,8 @@ pub(super) fn expand(
             }
             all.entry(own_key).or_insert_with(|| size.to_string());
         }
-        // A missing request follows the limit. The limit could then never be raised, because a claim cannot grow.
+        // Write the request explicitly. A missing request would rise with the limit, and since a claim cannot grow,
+        // the limit could then never be raised.
         if let (Some(size), Some(_)) =
             (all.get(&limit).cloned(), Annotations::new(prefix, &all).size(name, LIMIT))
         {

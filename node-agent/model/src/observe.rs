@@ -1,27 +1,26 @@
 //! Hands each observation to the rule that it concerns.
 
-use aliquot_crds::gpu_node::GpuNodeSpec;
-
 use crate::{
-    observation::{FoundFiles, MpsListing, Observation},
-    prelude::*,
+    observation::{MpsListing, Observation},
     rules::{
-        activity, claims, compute, containers, driver_limits, kills, memory, mps, offers, proofs, readings,
-        sickness, spill, store, threads,
+        activity, api_server, claims, compute, containers, driver_limits, kills, memory, mps, offers, proofs,
+        readings, sickness, spill, store, threads,
     },
     state::{Known, State},
-    values::{NodeRecord, Pod, Terms, Time},
+    values::Time,
 };
 
 impl State {
     /// Takes in a fact. What it calls for is in the next plan.
     pub fn observe(&mut self, observation: Observation, now: Time) {
         match observation {
-            Observation::Loaded { record, grants } => load(self, *record, grants, now),
-            Observation::Settings { installation, spec } => take_settings(self, installation, spec, now),
+            Observation::Loaded { record, grants } => store::on_loaded(self, *record, grants, now),
+            Observation::Settings { installation, spec } => {
+                api_server::on_settings(self, installation, spec, now);
+            }
             Observation::Cordons(cordons) => sickness::on_cordons(self, cordons, now),
-            Observation::Pods(pods) => take_pods(self, pods, now),
-            Observation::Pod(uid, pod) => take_pod(self, uid, pod, now),
+            Observation::Pods(pods) => api_server::on_pods(self, pods, now),
+            Observation::Pod(uid, pod) => api_server::on_pod(self, uid, pod, now),
 
             Observation::ClaimsLoaded(all) => claims::load(self, all, now),
             Observation::ClaimReleased(uid) => claims::release(self, &uid, now),
@@ -96,52 +95,4 @@ impl State {
             }
         }
     }
-}
-
-fn load(state: &mut State, record: NodeRecord, grants: Vec<(Terms, FoundFiles)>, now: Time) {
-    state.store.record = record.clone();
-    let NodeRecord { installation, settings, .. } = core::mem::replace(&mut state.record, record);
-    // What the API server has said meanwhile is newer.
-    if let Some(spec) = settings {
-        take_settings(state, installation, spec, now);
-    }
-    for (terms, files) in grants {
-        containers::load(state, &terms, &files, now);
-    }
-    (state.is_loaded, state.review_at) = (true, now);
-}
-
-fn take_settings(state: &mut State, installation: String, spec: GpuNodeSpec, now: Time) {
-    let record = &mut state.record;
-    if state.settings_are_current && record.installation == installation && record.settings == Some(spec) {
-        return;
-    }
-    if record.installation != installation {
-        (record.installation, record.older_containers) = (installation, None);
-    }
-    (record.settings, state.settings_are_current) = (Some(spec), true);
-    state.review_soon(now);
-}
-
-fn take_pods(state: &mut State, pods: BTreeMap<String, Pod>, now: Time) {
-    let known = state.pods.seen().into_iter().flat_map(BTreeMap::keys);
-    for uid in known.filter(|uid| !pods.contains_key(*uid)).cloned().collect::<Vec<_>>() {
-        mps::detach::on_pod_gone(state, &uid, now);
-    }
-    state.pods = Known::Seen(pods);
-    state.review_soon(now);
-}
-
-fn take_pod(state: &mut State, uid: String, pod: Option<Pod>, now: Time) {
-    let Known::Seen(pods) = &mut state.pods else { return };
-    if let Some(pod) = pod {
-        if pods.get(&uid) == Some(&pod) {
-            return;
-        }
-        pods.insert(uid, pod);
-    } else {
-        pods.remove(&uid);
-        mps::detach::on_pod_gone(state, &uid, now);
-    }
-    state.review_soon(now);
 }

@@ -62,28 +62,9 @@ impl State {
         }
     }
 
-    /// Whether connecting to the runtime can do no harm. An agent that cannot use the driver must not take the node
-    /// from one that may.
-    pub fn may_connect(&self) -> bool {
-        self.is_loaded || health::usable_driver(&self.gpus).is_ok()
-    }
-
     /// The UID of the node's `GpuNode`.
     pub fn installation(&self) -> &str {
         &self.record.installation
-    }
-
-    /// The fractional containers of a sandbox that have not been reported as ended.
-    pub fn containers_in(&self, sandbox_id: &str) -> Vec<(GrantId, String)> {
-        let grants = self.grants.values().filter(|grant| grant.terms.sandbox_id == sandbox_id);
-        grants
-            .filter_map(|grant| Some((grant.terms.id.clone(), grant.container.as_ref()?.id.clone())))
-            .collect()
-    }
-
-    /// The grants of the running containers, once the runtime has named them all.
-    pub fn grants_in_use(&self) -> Option<Vec<GrantId>> {
-        self.is_synchronized().then(|| self.ids_of(|grant| grant.held().is_some()))
     }
 
     fn whole_gpus(&self) -> u32 {

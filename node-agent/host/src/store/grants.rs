@@ -5,24 +5,23 @@
 
 use std::{
     collections::BTreeMap,
-    fs::{self, File, Permissions},
+    fs::{self, File},
     io::Write,
     mem,
-    os::unix::{fs::PermissionsExt, net::UnixListener},
     path::{Path, PathBuf},
     sync::Mutex,
 };
 
 use aliquot_crds::{GpuUuid, Mebibytes, gate};
-use aliquot_ledger::{Context as GpuContext, Limits, PARTITION_FILE, ThreadReport, now};
-use aliquot_model::{Directions, FoundFiles, GrantId, GrantWrite, NodeRecord, Terms};
+use aliquot_ledger::{Context as GpuContext, Limits, PARTITION_FILE, ThreadReport};
+use aliquot_model::{FoundFiles, GrantId, GrantWrite, NodeRecord, Terms};
 use anyhow::{Context, anyhow};
 
 use super::{
     folder::{self, GrantFolder},
     json,
     ledgers::Ledgers,
-    programs::{HOOK_FOLDER, Programs},
+    programs::Programs,
     spares::{Spare, Spares},
 };
 use crate::{
@@ -40,7 +39,7 @@ pub struct Store {
     pub(super) spares: Spares,
     pub ledgers: Ledgers,
     /// Directions do not wait for the lock on the contents, which a slow disk can hold for long.
-    directing: Mutex<()>,
+    pub(super) directing: Mutex<()>,
     /// `None` unless this agent is in charge of the node.
     contents: Mutex<Option<Contents>>,
 }
@@ -222,21 +221,6 @@ impl Store {
         })
     }
 
-    /// Tells a container's guard to stop waiting for its reclaim request.
-    pub fn decline(&self, id: &GrantId, number: u64) -> anyhow::Result<()> {
-        self.folder(id)?.open_limits().map(|limits| limits.decline(number))
-    }
-
-    /// Workers may overtake each other, so the directions that expire last are the ones that stay.
-    pub fn direct(&self, id: &GrantId, Directions { lease, list }: &Directions) -> anyhow::Result<()> {
-        let limits = self.folder(id)?.open_limits()?;
-        let _one_writer = lock(&self.directing);
-        if limits.lease(now()).is_none_or(|current| current.expires_at <= lease.expires_at) {
-            limits.direct(*lease, list);
-        }
-        Ok(())
-    }
-
     pub fn occupied_pieces(&self, id: &GrantId, gpu: &GpuUuid) -> anyhow::Result<u64> {
         self.folder(id)?.occupied_pieces(gpu)
     }
@@ -258,28 +242,6 @@ impl Store {
     /// The folder that opens a gate, if it is mounted in place of the outer volume.
     pub fn open_gate(&self) -> PathBuf {
         self.root.join(OPEN_GATE)
-    }
-
-    pub fn hook_command(&self) -> &[String] {
-        &self.programs.hook_command
-    }
-
-    pub fn hook_socket(&self) -> PathBuf {
-        self.root.join(HOOK_FOLDER).join("agent.sock")
-    }
-
-    /// Returns a new socket for hooks if the last one has been deleted, and its folder has been put back.
-    pub fn listen_for_hooks(&self, replace: bool) -> anyhow::Result<Option<UnixListener>> {
-        let socket = self.hook_socket();
-        if !replace && (socket.exists() || !socket.with_file_name("").exists()) {
-            return Ok(None);
-        }
-        ignore_missing(fs::remove_file(&socket))?;
-        let listener =
-            UnixListener::bind(&socket).with_context(|| format!("cannot listen at {}", socket.display()))?;
-        fs::set_permissions(socket, Permissions::from_mode(0o600))?;
-        listener.set_nonblocking(true)?;
-        Ok(Some(listener))
     }
 
     pub(super) fn change<T>(

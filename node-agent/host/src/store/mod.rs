@@ -1,8 +1,10 @@
 //! The agent's state folder on the node.
 
 mod claims;
+mod directions;
 mod folder;
 mod grants;
+mod hooks;
 mod json;
 mod ledgers;
 mod programs;

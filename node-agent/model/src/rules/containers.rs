@@ -15,6 +15,21 @@ use crate::{
     values::{GrantId, MpsState, Terms, Time},
 };
 
+impl State {
+    /// The fractional containers of a sandbox that have not been reported as ended.
+    pub fn containers_in(&self, sandbox_id: &str) -> Vec<(GrantId, String)> {
+        let grants = self.grants.values().filter(|grant| grant.terms.sandbox_id == sandbox_id);
+        grants
+            .filter_map(|grant| Some((grant.terms.id.clone(), grant.container.as_ref()?.id.clone())))
+            .collect()
+    }
+
+    /// The grants of the running containers, once the runtime has named them all.
+    pub fn grants_in_use(&self) -> Option<Vec<GrantId>> {
+        self.is_synchronized().then(|| self.ids_of(|grant| grant.held().is_some()))
+    }
+}
+
 /// Takes on a grant that an earlier agent stored. Its container is watched before the runtime has answered.
 pub(crate) fn load(state: &mut State, stored: &Terms, files: &FoundFiles, now: Time) {
     let mut grant = Grant::new(stored.clone());

@@ -14,6 +14,14 @@ const OLDEST_BRANCH: u32 = 535;
 /// In earlier releases of that branch, NVML's process lists have another layout or are missing.
 const OLDEST_RELEASE: [u32; 3] = [OLDEST_BRANCH, 104, 5];
 
+impl State {
+    /// Whether connecting to the runtime can do no harm. An agent that cannot use the driver must not take the node
+    /// from one that may.
+    pub fn may_connect(&self) -> bool {
+        self.is_loaded || usable_driver(&self.gpus).is_ok()
+    }
+}
+
 /// Returns the driver if at least one GPU works and all are of a kind on which a limit can hold.
 pub(crate) fn usable_driver(gpus: &Gpus) -> Result<&Driver, Verdict> {
     let unavailable = |fault: &str| {

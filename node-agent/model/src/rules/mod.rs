@@ -2,6 +2,7 @@
 
 pub(crate) mod activity;
 pub(crate) mod admission;
+pub(crate) mod api_server;
 pub(crate) mod claims;
 pub(crate) mod compute;
 pub(crate) mod containers;

@@ -4,16 +4,30 @@ use core::mem;
 
 use aliquot_crds::{Mebibytes, Reason};
 
+use super::{api_server, containers};
 use crate::{
     action::{Action, GrantWrite, Plan},
-    observation::Damage,
+    observation::{Damage, FoundFiles},
     prelude::*,
     state::{Grant, State, Written},
-    values::{GrantId, Pid, Terms, Time},
+    values::{GrantId, NodeRecord, Pid, Terms, Time},
 };
 
 const RETRY_PAUSE: Duration = Duration::from_secs(2);
 const REPAIR_PERIOD: Duration = Duration::from_secs(10);
+
+pub(crate) fn on_loaded(state: &mut State, record: NodeRecord, grants: Vec<(Terms, FoundFiles)>, now: Time) {
+    state.store.record = record.clone();
+    let NodeRecord { installation, settings, .. } = mem::replace(&mut state.record, record);
+    // What the API server has said meanwhile is newer.
+    if let Some(spec) = settings {
+        api_server::on_settings(state, installation, spec, now);
+    }
+    for (terms, files) in grants {
+        containers::load(state, &terms, &files, now);
+    }
+    (state.is_loaded, state.review_at) = (true, now);
+}
 
 pub(crate) fn review(state: &mut State, now: Time, plan: &mut Plan) {
     let store = &mut state.store;

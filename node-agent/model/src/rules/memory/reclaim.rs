@@ -3,15 +3,15 @@
 //! A guard posts one when a GPU is too full for an allocation within its container's request, and waits. The tenant
 //! can forge it. So it only prompts a sample, and it counts only if that sample bears it out.
 
-use aliquot_crds::{ComputeMode, GpuUuid, Mebibytes, gpu_node::MPS_SERVER_MEMORY};
+use aliquot_crds::{GpuUuid, Mebibytes};
 
 use super::eviction::Claim;
 use crate::{
     action::Action,
     prelude::*,
-    rules::spill,
-    state::{Container, Gpu, Grant, Reclaim, State},
-    values::{GrantId, Hints, MpsState, Sample, Time},
+    rules::{mps, spill},
+    state::{Container, Gpu, Reclaim, State},
+    values::{GrantId, Hints, Sample, Time},
 };
 
 /// A waiting guard posts again every 50 ms. A request that stays the same for this long was left by a dead process.
@@ -101,14 +101,9 @@ pub(super) fn open_claims(
         }
         container.reclaims.insert(sample.gpu.clone(), reclaim);
     }
-    let measured = state.gpus.known.get(&sample.gpu).and_then(|gpu| gpu.mps_server_memory);
-    let amount = measured.unwrap_or(MPS_SERVER_MEMORY);
-    claims.extend((mps_needs_memory(state) && is_within_reach_everywhere(state, amount)).then_some(Claim {
-        grant: None,
-        amount,
-        ahead: Mebibytes(0),
-        deadline: None,
-    }));
+    if let Some(amount) = mps::server_memory::needed_on(state, &sample.gpu) {
+        claims.push(Claim { grant: None, amount, ahead: Mebibytes(0), deadline: None });
+    }
     (claims, wishes)
 }
 
@@ -117,31 +112,6 @@ pub(super) fn await_spill(state: &mut State, id: &GrantId, uuid: &GpuUuid, ahead
     let Some(container) = state.container_mut(id) else { return };
     container.reclaims.entry(uuid.clone()).and_modify(|reclaim| reclaim.awaits_spill = true);
     container.on_mut(uuid).spill.room_ahead = Some((now, ahead));
-}
-
-/// An eviction for the MPS server would be in vain while another GPU cannot give it that much.
-fn is_within_reach_everywhere(state: &State, amount: Mebibytes) -> bool {
-    state.gpus.samples().all(|sample| {
-        let burst = |(grant, container): (&Grant, &Container)| {
-            sample.used_by(&container.id).saturating_sub(grant.guaranteed_on(&sample.gpu))
-        };
-        state.held().map(burst).chain([sample.free]).sum::<Mebibytes>() >= amount
-    })
-}
-
-/// The MPS server cannot start unless it gets a little of every GPU of its node.
-fn mps_needs_memory(state: &State) -> bool {
-    let has_container = || state.grants.values().any(Grant::is_under_mps);
-    // While MPS is failing, containers are refused before they exist.
-    let has_bound_pod = || {
-        let pods = state.pods.seen().into_iter().flat_map(BTreeMap::values).filter(|pod| !pod.has_ended);
-        pods.flat_map(|pod| pod.fractions.values()).any(|fraction| fraction.mode == ComputeMode::SmSharing)
-    };
-    match state.mps.status.state {
-        MpsState::Idle => has_container(),
-        MpsState::Failing => has_container() || has_bound_pod(),
-        MpsState::Serving | MpsState::Down | MpsState::Unreported => false,
-    }
 }
 
 /// Tells the guards that wait in vain to give up. One number declines a container's requests on all its GPUs.

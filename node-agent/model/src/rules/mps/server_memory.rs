@@ -1,9 +1,10 @@
-//! Measures what the MPS server takes of each GPU, which depends on the GPU and the driver.
+//! The memory that the MPS server takes of each GPU. It depends on the GPU and the driver, so it is measured.
 
-use aliquot_crds::GpuUuid;
+use aliquot_crds::{ComputeMode, GpuUuid, Mebibytes, gpu_node::MPS_SERVER_MEMORY};
 
 use crate::{
-    state::State,
+    prelude::*,
+    state::{Container, Grant, State},
     values::{MpsState, Time},
 };
 
@@ -21,9 +22,40 @@ pub(crate) fn measure(state: &mut State, uuid: &GpuUuid, now: Time) {
     }
 }
 
+/// The memory to free on this GPU so that the server can start, if it is waiting to.
+pub(crate) fn needed_on(state: &State, uuid: &GpuUuid) -> Option<Mebibytes> {
+    let measured = state.gpus.known.get(uuid).and_then(|gpu| gpu.mps_server_memory);
+    let amount = measured.unwrap_or(MPS_SERVER_MEMORY);
+    (is_waiting_to_start(state) && can_be_freed_on_every_gpu(state, amount)).then_some(amount)
+}
+
+/// The server needs that memory on every GPU of the node, so an eviction is useless while one GPU cannot give it.
+fn can_be_freed_on_every_gpu(state: &State, amount: Mebibytes) -> bool {
+    state.gpus.samples().all(|sample| {
+        let burst = |(grant, container): (&Grant, &Container)| {
+            sample.used_by(&container.id).saturating_sub(grant.guaranteed_on(&sample.gpu))
+        };
+        state.held().map(burst).chain([sample.free]).sum::<Mebibytes>() >= amount
+    })
+}
+
+fn is_waiting_to_start(state: &State) -> bool {
+    let has_container = || state.grants.values().any(Grant::is_under_mps);
+    // While MPS is failing, containers are refused before they exist.
+    let has_bound_pod = || {
+        let pods = state.pods.seen().into_iter().flat_map(BTreeMap::values).filter(|pod| !pod.has_ended);
+        pods.flat_map(|pod| pod.fractions.values()).any(|fraction| fraction.mode == ComputeMode::SmSharing)
+    };
+    match state.mps.status.state {
+        MpsState::Idle => has_container(),
+        MpsState::Failing => has_container() || has_bound_pod(),
+        MpsState::Serving | MpsState::Down | MpsState::Unreported => false,
+    }
+}
+
 #[cfg(test)]
 mod tests {
-    use aliquot_crds::{Fraction, Mebibytes};
+    use aliquot_crds::Fraction;
 
     use super::*;
     use crate::fixtures::{Node, sm_sharing};

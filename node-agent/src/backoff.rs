@@ -27,7 +27,7 @@ pub(crate) struct Backoff {
 
 impl Backoff {
     /// Makes the next retry prompt again. It still counts towards giving up.
-    pub(crate) fn hurry(&mut self) {
+    pub(crate) fn reset_delay(&mut self) {
         self.doublings = 0;
     }
 

@@ -82,7 +82,7 @@ pub enum Action {
     /// Has the supervisor check that a client can still attach.
     CheckMps,
     /// Ends the GPU work of a container's MPS clients.
-    DetachFromMps(GrantId, ContainerId),
+    DetachFromMps(ContainerId),
 
     SendEvent(Event),
     Log(GrantId, String),

@@ -99,7 +99,7 @@ fn carry_out_without_result(agent: &Agent, action: Action) {
         // A container may have just ended, and damage to a running one's files is reported elsewhere.
         Action::Direct(all) => all.iter().for_each(|(id, directions)| _ = agent.store.direct(id, directions)),
         Action::CheckMps => mps_folder.ask_for_check(),
-        Action::DetachFromMps(_, container_id) => {
+        Action::DetachFromMps(container_id) => {
             log_failure(mps::detach(mps_folder, &container_id, |_| true, DETACH_DEADLINE));
         }
         _ => tracing::error!(?action, "no worker carries out this action"),

@@ -34,7 +34,7 @@ struct Supervisor<'a> {
     options: &'a Options,
     listener: UnixListener,
     /// Those who wait for the outcome of the next check.
-    askers: Vec<UnixStream>,
+    waiters: Vec<UnixStream>,
     status: Status,
     daemon: Option<Daemon<'a>>,
     /// Whether protocol 3 is on offer and no protocol has served yet. Until one has, each failure tries the other.
@@ -90,7 +90,7 @@ impl<'a> Supervisor<'a> {
             fs::set_permissions(&socket, Permissions::from_mode(0o600)).map(|()| listener)
         };
         let listener = listen().with_context(|| format!("cannot write to {}", folder.path().display()))?;
-        Ok(Self { options, listener, askers: vec![], status, daemon: None, choosing_protocol })
+        Ok(Self { options, listener, waiters: vec![], status, daemon: None, choosing_protocol })
     }
 
     async fn supervise(&mut self) -> anyhow::Result<()> {
@@ -98,10 +98,10 @@ impl<'a> Supervisor<'a> {
         loop {
             // A failure is pursued even with no container, or the agent would refuse them all for good.
             while self.status.state == MpsState::Idle
-                && self.askers.is_empty()
+                && self.waiters.is_empty()
                 && !self.options.mps_folder.is_wanted()
             {
-                self.askers.extend(next_asker(&self.listener).await);
+                self.waiters.extend(next_waiter(&self.listener).await);
             }
             let started = Instant::now();
             let Err(fault) = self.serve().await else {
@@ -133,13 +133,13 @@ impl<'a> Supervisor<'a> {
         loop {
             self.check().await?;
             let next_check = Instant::now() + self.options.probe_interval.max(SHORTEST_PROBE_SETTING);
-            while self.askers.is_empty() && Instant::now() < next_check {
+            while self.waiters.is_empty() && Instant::now() < next_check {
                 let daemon = self.daemon.as_mut().context("MPS is not running")?;
                 tokio::select! {
                     death = daemon.death() => return Err(death),
-                    asker = next_asker(&self.listener) => self.askers.extend(asker),
+                    waiter = next_waiter(&self.listener) => self.waiters.extend(waiter),
                 }
-                if self.askers.is_empty()
+                if self.waiters.is_empty()
                     && !control.folder.is_wanted()
                     && control.clients().await?.is_empty()
                     && let Some(daemon) = self.daemon.take()
@@ -152,11 +152,11 @@ impl<'a> Supervisor<'a> {
     }
 
     async fn check(&mut self) -> anyhow::Result<()> {
-        while let Some(Ok((asker, _))) = self.listener.accept().now_or_never() {
-            self.askers.push(asker);
+        while let Some(Ok((waiter, _))) = self.listener.accept().now_or_never() {
+            self.waiters.push(waiter);
         }
         let (options, daemon) = (self.options, self.daemon.as_mut().context("MPS is not running")?);
-        let second_opinion = async {
+        let probe_with_retry = async {
             match probe(options).await {
                 Finding::Broken(first) => {
                     tracing::warn!("{first:#}; checking again");
@@ -166,7 +166,7 @@ impl<'a> Supervisor<'a> {
             }
         };
         let finding = tokio::select! {
-            finding = second_opinion => finding,
+            finding = probe_with_retry => finding,
             death = daemon.death() => Finding::Broken(death),
         };
         let obstacle = match finding {
@@ -187,9 +187,9 @@ impl<'a> Supervisor<'a> {
         let state = if fault.is_some() { MpsState::Failing } else { MpsState::Serving };
         self.status.fault = fault.unwrap_or_else(|| self.status.fault.clone());
         self.set_state(state);
-        for mut asker in self.askers.drain(..) {
+        for mut waiter in self.waiters.drain(..) {
             // The agent asks without waiting for the answer.
-            _ = asker.write_all(answer.as_bytes()).await;
+            _ = waiter.write_all(answer.as_bytes()).await;
         }
     }
 
@@ -202,7 +202,7 @@ impl<'a> Supervisor<'a> {
     }
 }
 
-async fn next_asker(listener: &UnixListener) -> Option<UnixStream> {
+async fn next_waiter(listener: &UnixListener) -> Option<UnixStream> {
     Some(timeout(DEMAND_POLL, listener.accept()).await.ok()?.ok()?.0)
 }
 

@@ -1,6 +1,6 @@
 //! A property test of the guard's accounting, with valid calls from two processes of one container.
 //!
-//! The fuzz test in `noise` would pass if the guard refused too much. Here the fake driver's records decide in both
+//! The test in `fuzz` would pass if the guard refused too much. Here the fake driver's records decide in both
 //! directions: a call must succeed exactly if the memory that is handed out then stays within the limit.
 
 use proptest::{collection::vec, prelude::*};

@@ -3,8 +3,8 @@
 mod accounting;
 mod fake_driver;
 mod forms;
+mod fuzz;
 mod graphics;
-mod noise;
 mod pausing;
 mod recorded_objects;
 mod replay;

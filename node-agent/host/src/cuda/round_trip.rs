@@ -44,11 +44,11 @@ pub(super) fn attempt(cuda: &Cuda) -> anyhow::Result<Proof> {
     let ledger = File::open(Path::new(CONTAINER_FOLDER).join(LEDGER_FILE))?;
     let mut trial = Trial { cuda, limits, ledger, blocks: vec![] };
     trial.allocate()?;
-    Ok(trial.go_round().map_or_else(|error| Proof::Failed(format!("{error:#}")), |()| Proof::Passed))
+    Ok(trial.move_out_and_back().map_or_else(|error| Proof::Failed(format!("{error:#}")), |()| Proof::Passed))
 }
 
 impl Trial<'_> {
-    fn go_round(&mut self) -> anyhow::Result<()> {
+    fn move_out_and_back(&mut self) -> anyhow::Result<()> {
         let used = self.used()?;
         let out = self.order(Order::Shrink(0), |report| report.spilled >= BLOCK).context("moving out")?;
         self.allocate().context("allocating in host memory")?;

@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// More than a pod usually has containers.
-const KEPT: usize = 16;
+const POOL_SIZE: usize = 16;
 
 pub(super) struct Spares {
     root: PathBuf,
@@ -73,7 +73,7 @@ impl Spares {
 
     /// Makes one more folder if one is needed, and returns whether it did.
     pub(super) fn add_one(&self) -> bool {
-        let is_needed = lock(&self.ready).len() < KEPT;
+        let is_needed = lock(&self.ready).len() < POOL_SIZE;
         // On a full disk there are no spares. A creation then tries for itself, and reports the error.
         is_needed && self.make(true).map(|spare| lock(&self.ready).push(spare)).is_ok()
     }

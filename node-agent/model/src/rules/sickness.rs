@@ -22,8 +22,8 @@ pub(crate) fn on_read(state: &mut State, index: u32, xids: &[u64], fields: Optio
     let before = state.record.sick_gpus.get(&uuid).cloned();
     for &code in xids {
         match xid::meaning(code) {
-            Meaning::ProgramFault(what) => blame(state, &uuid, code, what, now),
-            Meaning::Sick(..) => fall_sick(state, &uuid, Cause::Xid(code), now),
+            Meaning::ProgramFault(what) => announce_program_fault(state, &uuid, code, what, now),
+            Meaning::Sick(..) => mark_sick(state, &uuid, Cause::Xid(code), now),
             Meaning::Other => {}
         }
     }
@@ -55,14 +55,14 @@ fn take_fields(state: &mut State, uuid: &GpuUuid, fields: HealthFields, now: Tim
         fields.remap_is_pending.filter(|&is| is).map(|_| Cause::RemapPending),
     ];
     // An Xid that an administrator has dismissed must not hide what the driver says later.
-    let is_spent = |sick: &SickGpu| matches!(sick.cause, Cause::Xid(_)) && !sick.was_confirmed;
-    if state.record.sick_gpus.get(uuid).is_some_and(is_spent) && current(state, uuid).is_none() {
+    let is_unconfirmed_xid = |sick: &SickGpu| matches!(sick.cause, Cause::Xid(_)) && !sick.was_confirmed;
+    if state.record.sick_gpus.get(uuid).is_some_and(is_unconfirmed_xid) && current(state, uuid).is_none() {
         state.record.sick_gpus.remove(uuid);
     }
     if let Some(cause) = standing.into_iter().flatten().next()
         && state.record.sick_gpus.get(uuid).is_none_or(|sick| sick.cause < cause)
     {
-        fall_sick(state, uuid, cause, now);
+        mark_sick(state, uuid, cause, now);
     }
     if let Some(sick) = state.record.sick_gpus.get_mut(uuid) {
         sick.was_confirmed |= recovery.is_some();
@@ -70,7 +70,7 @@ fn take_fields(state: &mut State, uuid: &GpuUuid, fields: HealthFields, now: Tim
 }
 
 /// One fault often brings several Xids, and the first says most.
-fn fall_sick(state: &mut State, uuid: &GpuUuid, cause: Cause, now: Time) {
+fn mark_sick(state: &mut State, uuid: &GpuUuid, cause: Cause, now: Time) {
     if current(state, uuid).is_none_or(|sick| {
         sick.cause < cause && !matches!((sick.cause, cause), (Cause::Xid(_), Cause::Xid(_)))
     }) {
@@ -80,7 +80,7 @@ fn fall_sick(state: &mut State, uuid: &GpuUuid, cause: Cause, now: Time) {
 }
 
 /// An Xid names no process, so a pod is told only if no other can have caused it.
-fn blame(state: &mut State, uuid: &GpuUuid, code: u64, what: &str, now: Time) {
+fn announce_program_fault(state: &mut State, uuid: &GpuUuid, code: u64, what: &str, now: Time) {
     let key = format!("{uuid} {code} {}", now.as_secs() / FAULT_EVENT_PERIOD);
     if let Some(id) = only_user(state, uuid) {
         let message = format!(

@@ -136,7 +136,7 @@ impl Store {
 
 impl State {
     /// One review of all grants serves every change that comes within this time.
-    const GATHERING: Duration = Duration::from_millis(50);
+    const DEBOUNCE: Duration = Duration::from_millis(50);
 
     pub fn new(config: Config) -> Self {
         Self { config, ..Self::default() }
@@ -144,7 +144,7 @@ impl State {
 
     /// Notes a change that may affect other grants, or the node's status.
     pub(crate) fn review_soon(&mut self, now: Time) {
-        self.review_at = self.review_at.min(now + Self::GATHERING);
+        self.review_at = self.review_at.min(now + Self::DEBOUNCE);
     }
 
     pub(crate) fn is_synchronized(&self) -> bool {

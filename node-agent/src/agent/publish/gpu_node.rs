@@ -21,7 +21,7 @@ use crate::{agent::shared::Agent, backoff};
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
 /// Each write holds every grant, which is costly for the API server too.
-const GATHERING: Duration = Duration::from_millis(200);
+const DEBOUNCE: Duration = Duration::from_millis(200);
 
 /// What the API server has.
 struct Stored {
@@ -36,9 +36,9 @@ pub(in crate::agent) async fn run(agent: &Agent, client: Client) -> anyhow::Resu
     // The operator creates the object, and the watch tells when.
     let (mut stored, mut has_failed) = (None, false);
     loop {
-        let gathered_news = async {
+        let debounced_news = async {
             _ = news.changed().await;
-            tokio::time::sleep(GATHERING).await;
+            tokio::time::sleep(DEBOUNCE).await;
             news.mark_unchanged();
         };
         tokio::select! {
@@ -46,7 +46,7 @@ pub(in crate::agent) async fn run(agent: &Agent, client: Client) -> anyhow::Resu
                 Ok(seen) => stored = seen.map(|seen| take_settings(agent, seen)),
                 Err(error) => tracing::warn!(%error, "cannot watch the GpuNode"),
             },
-            () = gathered_news => {}
+            () = debounced_news => {}
             () = tokio::time::sleep(RETRY), if has_failed => {}
         }
         has_failed = false;

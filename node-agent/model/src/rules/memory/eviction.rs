@@ -18,7 +18,7 @@ const HEADROOM: Mebibytes = Mebibytes(32);
 
 /// Memory that somebody has a right to, and waits for.
 #[derive(Debug)]
-pub(super) struct Claim {
+pub(super) struct Demand {
     /// `None` for the MPS server.
     pub(super) grant: Option<GrantId>,
     pub(super) amount: Mebibytes,
@@ -32,10 +32,10 @@ pub(super) struct Claim {
 pub(super) struct Eviction {
     pub(super) needs: Needs,
     pub(super) victims: Vec<Victim>,
-    /// The claims that fit once the victims have gone.
-    pub(super) met: Vec<Claim>,
-    /// The claims that would not fit even if every burst ended.
-    pub(super) unmet: Vec<Claim>,
+    /// The demands that fit once the victims have gone.
+    pub(super) met: Vec<Demand>,
+    /// The demands that would not fit even if every burst ended.
+    pub(super) unmet: Vec<Demand>,
 }
 
 #[derive(Debug)]
@@ -48,10 +48,10 @@ pub(super) struct Victim {
     no_spill: Option<String>,
 }
 
-/// Plans for all claims together. Judged one at a time, each would count the same free memory as its own.
-pub(super) fn plan(state: &State, sample: &Sample, mut claims: Vec<Claim>, now: Time) -> Eviction {
+/// Plans for all demands together. Judged one at a time, each would count the same free memory as its own.
+pub(super) fn plan(state: &State, sample: &Sample, mut demands: Vec<Demand>, now: Time) -> Eviction {
     let mut eviction = Eviction::default();
-    if claims.is_empty() {
+    if demands.is_empty() {
         return eviction;
     }
     let with_excess = state.held().map(|(grant, container)| {
@@ -61,19 +61,19 @@ pub(super) fn plan(state: &State, sample: &Sample, mut claims: Vec<Claim>, now: 
     bursters.sort_by_key(|&(grant, _, excess)| (grant.terms.priority, Reverse(excess)));
 
     let mut attainable: Mebibytes = bursters.iter().map(|&(.., excess)| excess).chain([sample.free]).sum();
-    claims.sort_by_key(|claim| claim.amount);
-    for claim in claims {
-        if claim.amount <= attainable {
-            attainable = attainable.saturating_sub(claim.amount);
-            eviction.met.push(claim);
+    demands.sort_by_key(|demand| demand.amount);
+    for demand in demands {
+        if demand.amount <= attainable {
+            attainable = attainable.saturating_sub(demand.amount);
+            eviction.met.push(demand);
         } else {
-            eviction.unmet.push(claim);
+            eviction.unmet.push(demand);
         }
     }
 
-    eviction.needs.claimed = eviction.met.iter().flat_map(|claim| [claim.amount, HEADROOM]).sum();
+    eviction.needs.claimed = eviction.met.iter().flat_map(|demand| [demand.amount, HEADROOM]).sum();
     let mut missing = eviction.needs.claimed.saturating_sub(sample.free);
-    let is_late = eviction.met.iter().any(|claim| claim.deadline.is_some_and(|deadline| now >= deadline));
+    let is_late = eviction.met.iter().any(|demand| demand.deadline.is_some_and(|deadline| now >= deadline));
     let (mut spillers, others): (Vec<_>, Vec<_>) = bursters
         .into_iter()
         .partition(|(grant, ..)| !is_late && progress::can_shrink(state, grant, sample, now));
@@ -94,7 +94,7 @@ pub(super) fn plan(state: &State, sample: &Sample, mut claims: Vec<Claim>, now: 
     }
 
     if missing > Mebibytes(0) {
-        missing = eviction.met.iter().map(|claim| claim.ahead).chain([missing]).sum();
+        missing = eviction.met.iter().map(|demand| demand.ahead).chain([missing]).sum();
     }
     spillers
         .sort_by_key(|(grant, ..)| spill::orders::idle_since(state, grant, sample, now).unwrap_or(Time::MAX));
@@ -123,8 +123,8 @@ impl Eviction {
         }
 
         let all_pids: Vec<_> = self.victims.iter().map(|victim| &victim.pids).collect();
-        for claim in self.met.iter().filter(|_| !self.victims.is_empty()) {
-            let Some((id, asked)) = claim.describe(state) else { continue };
+        for demand in self.met.iter().filter(|_| !self.victims.is_empty()) {
+            let Some((id, asked)) = demand.describe(state) else { continue };
             let message = format!("{asked}, which bursting neighbours held; {for_claimant}");
             state.events.on_pod(
                 id,
@@ -132,8 +132,8 @@ impl Eviction {
                 Reason::GpuMemoryReclaimed.because(message),
             );
         }
-        for claim in &self.unmet {
-            let Some((id, asked)) = claim.describe(state) else { continue };
+        for demand in &self.unmet {
+            let Some((id, asked)) = demand.describe(state) else { continue };
             let cause = holders::explain_shortage(state, &sample.gpu, &id.namespace);
             let verdict =
                 Reason::GpuMemoryRequestRefused.because(format_args!("{asked}, and was refused: {cause}"));
@@ -142,7 +142,7 @@ impl Eviction {
     }
 }
 
-impl Claim {
+impl Demand {
     fn describe(&self, state: &State) -> Option<(&GrantId, String)> {
         let id = self.grant.as_ref()?;
         let request = state.grants.get(id).map(Grant::request)?;

@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// How long to wait for a sample of the other GPUs. One that hangs must not keep the earlier limit in force.
-const PATIENCE: Duration = Duration::from_secs(2);
+const SAMPLE_DEADLINE: Duration = Duration::from_secs(2);
 
 pub(super) fn settle(state: &mut State, gpu: &GpuUuid, now: Time) {
     watch_rebuilt_grants(state, gpu);
@@ -66,7 +66,7 @@ fn next_watched_limit(state: &State, grant: &Grant, now: Time) -> Option<Mebibyt
     };
     // The container may have begun to use another GPU just before that write.
     let all_are_sampled = state.gpus.healthy().all(|gpu| used_since_write(&gpu.latest).is_some());
-    if !all_are_sampled && grant.written.as_ref().is_some_and(|written| now < written.at + PATIENCE) {
+    if !all_are_sampled && grant.written.as_ref().is_some_and(|written| now < written.at + SAMPLE_DEADLINE) {
         return None;
     }
 

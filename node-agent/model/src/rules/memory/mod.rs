@@ -50,11 +50,11 @@ pub(crate) fn judge(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hint
     }
     // What the watchdog has just ended needs no eviction.
     let Some((sample, _)) = state.gpus.known.get_mut(uuid).and_then(after_kills) else { return };
-    let (claims, wishes) = reclaim::open_claims(state, &sample, ledgers, now);
-    let eviction = eviction::plan(state, &sample, claims, now);
+    let (demands, wishes) = reclaim::open_demands(state, &sample, ledgers, now);
+    let eviction = eviction::plan(state, &sample, demands, now);
     let unmet_wishes = spill::orders::give(state, &sample, &eviction.needs, &wishes, now);
     let waiting = eviction.met.iter().filter(|_| !eviction.needs.shrinks.is_empty());
-    let waiting = waiting.filter_map(|claim| Some((claim.grant.as_ref()?, claim.ahead)));
+    let waiting = waiting.filter_map(|demand| Some((demand.grant.as_ref()?, demand.ahead)));
     for (id, ahead) in waiting.chain(wishes.iter().map(|(id, _)| (id, Mebibytes(0)))) {
         reclaim::await_spill(state, id, uuid, ahead, now);
     }
@@ -63,9 +63,9 @@ pub(crate) fn judge(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hint
     if has_evicted {
         evict(state, &eviction);
     }
-    let is_in_vain = !has_evicted && !eviction.victims.is_empty();
-    let hopeless = eviction.unmet.iter().chain(eviction.met.iter().filter(|_| is_in_vain));
-    let hopeless: Vec<_> = hopeless.filter_map(|claim| claim.grant.as_ref()).chain(&unmet_wishes).collect();
+    let is_only_reported = !has_evicted && !eviction.victims.is_empty();
+    let hopeless = eviction.unmet.iter().chain(eviction.met.iter().filter(|_| is_only_reported));
+    let hopeless: Vec<_> = hopeless.filter_map(|demand| demand.grant.as_ref()).chain(&unmet_wishes).collect();
     reclaim::answer(state, uuid, ledgers, &hopeless);
 }
 

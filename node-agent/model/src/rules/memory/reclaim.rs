@@ -5,7 +5,7 @@
 
 use aliquot_crds::{GpuUuid, Mebibytes};
 
-use super::eviction::Claim;
+use super::eviction::Demand;
 use crate::{
     action::Action,
     prelude::*,
@@ -17,9 +17,9 @@ use crate::{
 /// A waiting guard posts again every 50 ms. A request that stays the same for this long was left by a dead process.
 const ABANDONED_AFTER: Duration = Duration::from_millis(750);
 /// A guard that still waits after the GPU has had room for this long is short of something else.
-const ROOM_IN_VAIN_AFTER: Duration = Duration::from_secs(1);
+const FAILING_DESPITE_ROOM_AFTER: Duration = Duration::from_secs(1);
 /// An older guard waits for 5 s. A spill gets this much of that, so that there is still time for an eviction.
-const OLDER_GUARDS_PATIENCE: Duration = Duration::from_secs(2);
+const OLDER_GUARD_SPILL_DEADLINE: Duration = Duration::from_secs(2);
 /// Frameworks allocate in small steps, and each spill takes a round of samples. So one makes room for this much.
 const ROOM_AHEAD: Mebibytes = Mebibytes(2048);
 
@@ -47,15 +47,15 @@ pub(super) fn on_posted(state: &mut State, id: &GrantId, hints: &Hints) {
 /// The requests that this sample bears out. `ledgers` were read after it, so they hold no request that it has met.
 ///
 /// Also returns the wishes: requests beyond what is booked, from containers that may spill.
-pub(super) fn open_claims(
+pub(super) fn open_demands(
     state: &mut State,
     sample: &Sample,
     ledgers: &[(GrantId, Hints)],
     now: Time,
-) -> (Vec<Claim>, Vec<(GrantId, Mebibytes)>) {
+) -> (Vec<Demand>, Vec<(GrantId, Mebibytes)>) {
     let free_now =
         state.gpus.known.get(&sample.gpu).and_then(Gpu::sample).map_or(sample.free, |latest| latest.free);
-    let (mut claims, mut wishes) = (vec![], vec![]);
+    let (mut demands, mut wishes) = (vec![], vec![]);
     for (id, hints) in ledgers {
         let may_spill = state.grants.get(id).is_some_and(|grant| spill::may_spill(state, grant));
         // If NVML's indexes have moved, the ledgers were read for another GPU.
@@ -90,21 +90,21 @@ pub(super) fn open_claims(
             [guaranteed, limit].map(|size| size.saturating_sub(sample.used_by(&container.id)));
         reclaim.is_hopeless |= amount > if may_spill { allowed.max(booked) } else { booked }
             || now >= reclaim.seen_at + ABANDONED_AFTER
-            || reclaim.room_since.is_some_and(|since| now >= since + ROOM_IN_VAIN_AFTER);
+            || reclaim.room_since.is_some_and(|since| now >= since + FAILING_DESPITE_ROOM_AFTER);
         if !reclaim.is_hopeless && amount > booked {
             wishes.push((id.clone(), amount));
         } else if !reclaim.is_hopeless {
             let ahead = booked.min(ROOM_AHEAD).saturating_sub(amount);
             let deadline = (!container.guard_follows_directions)
-                .then_some(reclaim.waiting_since + OLDER_GUARDS_PATIENCE);
-            claims.push(Claim { grant: Some(id.clone()), amount, ahead, deadline });
+                .then_some(reclaim.waiting_since + OLDER_GUARD_SPILL_DEADLINE);
+            demands.push(Demand { grant: Some(id.clone()), amount, ahead, deadline });
         }
         container.reclaims.insert(sample.gpu.clone(), reclaim);
     }
     if let Some(amount) = mps::server_memory::needed_on(state, &sample.gpu) {
-        claims.push(Claim { grant: None, amount, ahead: Mebibytes(0), deadline: None });
+        demands.push(Demand { grant: None, amount, ahead: Mebibytes(0), deadline: None });
     }
-    (claims, wishes)
+    (demands, wishes)
 }
 
 /// Notes that memory is moving for the container's request, and for `ahead` more.

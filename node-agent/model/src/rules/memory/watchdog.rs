@@ -12,9 +12,9 @@ use crate::{
 const MARGIN: Mebibytes = Mebibytes(64);
 /// A container must be above its limit in every sample for this long, which takes at least two samples.
 const PERSISTENCE: Duration = Duration::from_millis(750);
-/// A container that offends this often within `MEMORY` is stopped, so that the kubelet's backoff applies.
+/// A container that offends this often within `OFFENCE_WINDOW` is stopped, so that the kubelet's backoff applies.
 const OFFENCES_TO_STOP: usize = 3;
-const MEMORY: Duration = Duration::from_mins(10);
+const OFFENCE_WINDOW: Duration = Duration::from_mins(10);
 
 #[derive(Debug)]
 pub(super) struct Offence {
@@ -54,7 +54,7 @@ pub(super) fn count_offence(state: &mut State, id: &GrantId, now: Time) -> bool 
     if let Some(container) = &mut grant.container {
         container.watchdog_stops += 1;
     }
-    grant.offences.retain(|&time| now < time + MEMORY);
+    grant.offences.retain(|&time| now < time + OFFENCE_WINDOW);
     grant.offences.push(now);
     grant.offences.len() >= OFFENCES_TO_STOP
 }

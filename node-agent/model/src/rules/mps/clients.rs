@@ -60,7 +60,7 @@ pub(crate) fn on_listed(state: &mut State, processes: Vec<(Pid, Option<MpsProces
     let attached: Vec<_> =
         attached.map(|(grant, container)| (grant.terms.id.clone(), container.id.clone())).collect();
     for (id, container_id) in &attached {
-        note_escapes(state, id, container_id, now);
+        note_bypasses(state, id, container_id, now);
         if with_lost_client.contains(container_id) {
             stop_after_loss(state, id, container_id, now);
         }
@@ -92,7 +92,7 @@ fn update_clients(mps: &mut Mps, processes: Vec<(Pid, Option<MpsProcess>)>) -> B
 }
 
 /// Notes whether a process of the container runs outside MPS, and where one runs without the partition library.
-fn note_escapes(state: &mut State, id: &GrantId, container_id: &str, now: Time) {
+fn note_bypasses(state: &mut State, id: &GrantId, container_id: &str, now: Time) {
     let own = || state.mps.clients.iter().filter(|(_, client)| client.container_id == container_id);
     let is_outside = own().any(|(_, client)| client.state == ClientState::Outside);
     let unconfined: Vec<_> =

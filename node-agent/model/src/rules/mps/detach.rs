@@ -9,7 +9,7 @@ use crate::{
 };
 
 /// A pod's deletion time is in whole seconds, rounded down, so this comes one to two seconds before the kill.
-const LEAD: Duration = Duration::from_secs(1);
+const BEFORE_KILL: Duration = Duration::from_secs(1);
 
 /// A pod that is deleted by force leaves the API server while its containers still run.
 pub(crate) fn on_pod_gone(state: &mut State, uid: &str, now: Time) {
@@ -28,14 +28,16 @@ pub(crate) fn review(state: &mut State, now: Time, plan: &mut Plan) {
         let killed_at = state.pod(&id.pod_uid).and_then(|pod| pod.killed_at);
         let Some(container) = state.container_mut(&id) else { continue };
         let is_due = match container.detach {
-            Detach::NotNeeded => killed_at.is_some_and(|time| plan.has_come(time.saturating_sub(LEAD), now)),
+            Detach::NotNeeded => {
+                killed_at.is_some_and(|time| plan.has_come(time.saturating_sub(BEFORE_KILL), now))
+            }
             Detach::Due => true,
             Detach::Done => false,
         };
         if is_due {
             container.detach = Detach::Done;
-            plan.actions.push(Action::Log(id.clone(), "detaching from MPS before its kill".into()));
-            plan.actions.push(Action::DetachFromMps(id, container.id.clone()));
+            plan.actions.push(Action::Log(id, "detaching from MPS before its kill".into()));
+            plan.actions.push(Action::DetachFromMps(container.id.clone()));
         }
     }
 }

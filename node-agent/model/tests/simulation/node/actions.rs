@@ -94,7 +94,7 @@ impl Node {
                 results.push(Observation::MpsListed(Some(self.list_mps_clients(&asked))));
             }
             // These have no result, and change nothing that the node keeps a record of.
-            Action::CheckMps | Action::DetachFromMps(..) | Action::SendEvent(_) | Action::Log(..) => {}
+            Action::CheckMps | Action::DetachFromMps(_) | Action::SendEvent(_) | Action::Log(..) => {}
             Action::Exit(why) => panic!("the agent exits although it has NVML: {why}"),
         }
         for result in results {

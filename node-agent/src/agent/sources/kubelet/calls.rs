@@ -17,7 +17,7 @@ use super::{
 use crate::agent::shared::{Agent, text};
 
 /// The kubelet waits 45 s for an answer. After a refusal it waits over a minute before it asks again.
-const PATIENCE: Duration = Duration::from_secs(30);
+const PREPARE_DEADLINE: Duration = Duration::from_secs(30);
 
 #[derive(Clone)]
 pub(super) struct Plugin {
@@ -53,7 +53,7 @@ impl Plugin {
     }
 
     async fn prepare_one(&self, name: &ClaimName) -> anyhow::Result<Claim> {
-        let (agent, deadline) = (&self.agent, Instant::now() + PATIENCE);
+        let (agent, deadline) = (&self.agent, Instant::now() + PREPARE_DEADLINE);
         let api = Api::<ResourceClaim>::namespaced(self.client.clone(), &name.namespace);
         let object =
             timeout_at(deadline, api.get(&name.name)).await.context("the API server does not answer")??;

@@ -74,7 +74,7 @@ async fn stay_connected(agent: &Arc<Agent>) -> anyhow::Result<()> {
         tracing::warn!("{problem}");
         if connection.was_synchronized {
             // The runtime is probably restarting, and will soon create containers with or without us.
-            backoff.hurry();
+            backoff.reset_delay();
         }
         agent.observe([Observation::RuntimeLost(problem.clone())]);
         let wait = backoff.after_failure(started.elapsed());

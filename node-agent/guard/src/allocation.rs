@@ -13,7 +13,8 @@ use crate::{
 
 /// The size of the reclaim request for an object, such as a channel, whose memory the driver allocates internally.
 const DRIVER_OBJECT_BYTES: u64 = 2 << 20;
-/// Twice what the first steps of a context take, and well under what the whole context does.
+/// The memory to reclaim before a CUDA context is created. It is twice what the first steps take, and much less than
+/// the whole context takes.
 pub(crate) const CONTEXT_START_BYTES: u64 = 96 << 20;
 
 /// Charges the expected size, calls the driver, and then corrects the charge to the size that the driver gave.
@@ -64,8 +65,9 @@ pub(crate) fn device(process: &mut Process, driver: Driver<'_>, gpu: Option<Gpu>
     reply
 }
 
-/// The first steps of a context also take memory in calls that the guard cannot retry, such as those of the unified
-/// memory driver. If the GPU runs out in one of them, CUDA gives up. So the room for them is reclaimed beforehand.
+/// A new address space is the first step of a CUDA context. The next steps take memory in calls that the guard cannot
+/// retry, such as those of the unified memory driver, and CUDA gives up if one of them fails. So the memory for them is
+/// reclaimed here.
 pub(crate) fn address_space(process: &mut Process, driver: Driver<'_>) -> Outcome {
     let is_short = |&gpu: &Gpu| {
         let free = || driver.free_bytes(process.handles.subdevice(driver.client, gpu)?);

@@ -9,8 +9,8 @@ use crate::buffer::Buffer;
 /// The type byte of the driver's request numbers.
 pub(crate) const NVIDIA: u8 = b'F';
 
-// Request numbers, `NV_ESC_*` in the driver. 0x27 is left out: with the class of video memory, as the graphics driver
-// makes it, it only asks for the size of the heap.
+// Request numbers, `NV_ESC_*` in the driver. Request 0x27 is left out on purpose. The graphics driver sends it with the
+// class of video memory, but it then only asks for the size of the heap, and allocates nothing.
 pub(crate) const FREE: u8 = 0x29;
 pub(crate) const CONTROL: u8 = 0x2A;
 const ALLOC: u8 = 0x2B;
@@ -98,15 +98,15 @@ pub(crate) enum Kind {
     },
     /// A request for video memory in a form that the guard does not know.
     Unreadable,
-    /// A call that only the mover follows.
+    /// A call that matters only to `aliquot_mover`, which tracks the memory that can spill.
     Other,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Engine {
-    /// It both draws and computes, on the SMs.
+    /// The engine that runs both graphics and compute work on the SMs.
     Graphics,
-    /// Copies and video run beside it, and take turns of their own.
+    /// A copy or video engine. These are scheduled apart from the SMs, so a compute share does not apply to them.
     Other,
 }
 

@@ -30,7 +30,7 @@ pub(crate) struct Driver<'a> {
     pub(crate) watched: Option<Watched<'a>>,
 }
 
-/// The same call as the mover decodes it, in a process that has one.
+/// The same call as `aliquot_mover` decodes it. Only a process that may spill or be paused has a mover.
 #[derive(Clone, Copy)]
 pub(crate) struct Watched<'a> {
     pub(crate) call: &'a aliquot_mover::Call,

@@ -19,14 +19,14 @@ pub(crate) struct Object {
 
 #[derive(Clone, Copy)]
 pub(crate) enum ObjectKind {
-    /// With the descriptor through which it was made. The driver takes its client's calls through no other.
+    /// Holds the descriptor through which the device was created. The driver accepts that client's calls only there.
     Device(c_int),
     Subdevice,
     /// Video memory that is charged to this process, with its size in bytes.
     PrivateMemory(u64),
     /// Video memory that is charged to the container, because other processes may hold it too.
     SharedMemory(Block),
-    /// A channel group that takes turns on the SMs is a context, and is listed in the ledger.
+    /// Holds its place in the ledger's list of contexts, if the group runs on the SMs.
     ChannelGroup(Option<Line>),
 }
 

@@ -49,11 +49,11 @@ fn shown_total(process: &mut Process, gpu_total: u64) -> u64 {
 }
 
 /// The unused part of the request always counts as free, because the agent will reclaim it from other containers.
-/// Between the request and the limit, only what the GPU really has free counts, and what may go to host memory.
+/// Beyond the request, memory counts as free only if the GPU really has it free, or if it may spill to the host.
 fn shown_free(process: &Process, driver: Driver<'_>, gpu_free: u64) -> u64 {
     let limits = process.ledger.limits();
     let used = process.target_gpu(driver).map_or(0, |gpu| process.ledger.used(gpu));
-    // Programs subtract this from the total, which is never more than the card.
+    // Programs subtract the free memory from the total, so it must not exceed the card's size.
     let card = process.worker.as_ref().and_then(|worker| worker.card_bytes).unwrap_or(u64::MAX);
     let with_host = gpu_free.saturating_add(process.host_room()).min(card.max(gpu_free));
     limits.limit().saturating_sub(used).min(with_host.max(limits.request().saturating_sub(used)))

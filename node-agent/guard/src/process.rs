@@ -14,6 +14,7 @@ pub(crate) struct Process {
     pub(crate) handles: Handles,
     pub(crate) blocks: HeldBlocks,
     pub(crate) mps: Mps,
+    /// The state of the guard's thread. It exists only in a container that may spill or be paused.
     pub(crate) worker: Option<Worker>,
 }
 
@@ -39,7 +40,7 @@ impl Process {
         })
     }
 
-    /// What the container holds on the GPU itself. Only a container with a worker can have anything elsewhere.
+    /// The container's memory that is on the GPU, and not spilled. Nothing can be spilled without a worker.
     pub(crate) fn resident(&self, gpu: Gpu) -> u64 {
         if self.worker.is_some() { self.ledger.resident(gpu) } else { self.ledger.used(gpu) }
     }

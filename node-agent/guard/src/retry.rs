@@ -8,7 +8,7 @@ use crate::{
     reclaim::{Outcome, PostedRequest},
 };
 
-/// The wait ends after this many, unless the agent says that it is still moving memory for it.
+/// The wait ends after this many retries, unless the agent says that it is still moving memory for it.
 pub(crate) const MAX_RETRIES: usize = 100;
 
 /// One thread's wait. Each retry that fails posts the reclaim request again, under a new number.
@@ -40,7 +40,8 @@ impl Retries {
                     *number = request.number;
                     return None;
                 }
-                // That wait was a precaution, and a small context may fit without it.
+                // The wait before a new context is only a precaution. A small context may still fit, so the driver
+                // decides.
                 if matches!(driver.call.kind, Kind::AllocAddressSpace) { driver.forward() } else { reply }
             }
         };

@@ -1,4 +1,5 @@
-//! When a process may compute: inside the window of its container's compute limit, and in its own turn if it has one.
+//! Decides when a process may compute. Both the container's compute limit and the process's turn are windows in a
+//! repeating period, and the process runs only while each window that it has is open.
 
 use core::time::Duration;
 

@@ -1,4 +1,4 @@
-//! The one `Process` of this process, behind a mutex that survives a fork.
+//! The guard's global state, behind a mutex that is safe across a fork.
 
 use core::{
     cell::UnsafeCell,
@@ -19,7 +19,7 @@ pub(crate) struct State {
     process: UnsafeCell<MaybeUninit<Process>>,
 }
 
-/// Lets a call that only the mover follows skip the mutex in every other container.
+/// Whether this process may spill or be paused. If not, calls that matter only to the mover need not take the mutex.
 static HAS_WORKER: AtomicBool = AtomicBool::new(false);
 
 impl State {

@@ -12,7 +12,7 @@ use crate::{
     process::Process,
 };
 
-/// A new channel group counts as graphics until its program sets a slice.
+/// Only libcuda sets a slice, so a new channel group counts as graphics until its program has set one.
 pub(crate) fn start(process: &mut Process, driver: Driver<'_>, channel_group: u32) {
     if let Some(slice) = list_context(process, driver, channel_group, true) {
         // If this fails, the agent sets the slice from the ledger.

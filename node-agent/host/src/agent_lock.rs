@@ -1,5 +1,5 @@
-//! The lock that says which agent is in charge of the node. The kernel ends it with its holder, and tells others who
-//! that is.
+//! The lock that says which agent is in charge of the node. The kernel releases it when its holder exits, and tells
+//! another agent the holder's PID.
 
 use std::{
     ffi::OsString,
@@ -65,7 +65,7 @@ impl AgentLock {
 /// The agent relabels its folder, and empties it when it is uninstalled, so it must not share one.
 fn check_is_ours(state_folder: &Path) -> anyhow::Result<()> {
     let entries = fs::read_dir(state_folder).into_iter().flatten().flatten();
-    // The root of a file system always has that one entry.
+    // The folder may be the root of a file system, which has `lost+found` even when it is empty.
     let names: Vec<_> = entries.map(|entry| entry.file_name()).filter(|name| name != "lost+found").collect();
     let is_ours = |name: &OsString| [LOCK_FILE, GRANTS, GUARD_FILE].map(OsString::from).contains(name);
     ensure!(

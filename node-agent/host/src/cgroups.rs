@@ -6,15 +6,16 @@ use anyhow::Context;
 
 /// The id of the container that a process is in.
 pub(crate) fn container_of(pid: u32) -> Option<String> {
-    // When the node is itself a container, its id comes first in every path, and ours shows it too.
+    // When the node is itself a container, its id comes first in every cgroup path. It is in the agent's own path too,
+    // so ids from there are skipped.
     static OUTER: LazyLock<String> =
         LazyLock::new(|| fs::read_to_string("/proc/self/cgroup").unwrap_or_default());
     outermost_id(&String::from_utf8_lossy(&fs::read(format!("/proc/{pid}/cgroup")).ok()?), &OUTER)
         .map(Into::into)
 }
 
-/// Each runtime names cgroups its own way, so only the id is sure. A tenant can name the cgroups below its own as it
-/// likes, even after a neighbour, so only the outermost id counts.
+/// Each runtime names cgroups its own way, but all include the container's id. A tenant can name the cgroups below its
+/// own as it likes, even after a neighbour, so only the outermost id counts.
 fn outermost_id<'a>(cgroups: &'a str, own_cgroups: &str) -> Option<&'a str> {
     let names = cgroups.split(['/', '\n']).filter(|name| !name.starts_with("crio-conmon-"));
     let mut words = names.flat_map(|name| name.split(|c: char| !c.is_ascii_hexdigit()));
@@ -31,7 +32,8 @@ pub fn path_of(process: &str) -> anyhow::Result<String> {
         .into())
 }
 
-/// The path of a process's cgroup from `root`. From inside a pod it reads `../../rest`, so its start is searched for.
+/// The path of a process's cgroup from `root`. The agent's cgroup namespace shows the path as `../../rest`, so the
+/// folders under `root` are searched for the one that contains `rest`.
 pub fn find(root: &Path, pid: u32) -> Option<String> {
     let relative = path_of(&pid.to_string()).ok()?;
     let rest = relative.trim_start_matches("../");

@@ -34,7 +34,7 @@ pub fn write(path: &Path, mode: u32, content: &[u8]) -> io::Result<()> {
     replace(path, mode, |mut file| file.write_all(content))
 }
 
-/// Takes the disk blocks now: writing to a hole in a mapped file on a full disk would kill the tenant.
+/// Allocates the disk blocks now. On a full disk, a write to a hole in a mapped file would kill the tenant with SIGBUS.
 pub(crate) fn write_zeros(path: &Path, mode: u32, size: u64) -> io::Result<()> {
     replace(path, mode, |mut file| {
         fallocate(file, FallocateFlags::empty(), 0, size)
@@ -44,7 +44,7 @@ pub(crate) fn write_zeros(path: &Path, mode: u32, size: u64) -> io::Result<()> {
 
 /// Copies a program or library. Whatever has the old one open, mapped or linked keeps it.
 pub(crate) fn install(source: &Path, destination: &Path) -> io::Result<()> {
-    // So that an agent can start again on a full disk.
+    // Skipping an identical file lets an agent start again on a full disk.
     if have_same_content(source, destination).unwrap_or(false) {
         return Ok(());
     }

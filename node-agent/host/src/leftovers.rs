@@ -1,5 +1,5 @@
-//! Removing the node's files after an uninstallation. Running containers still need theirs, so each one's last hook
-//! removes its own, and the last of all removes the rest.
+//! Removing the node's files after an uninstallation. Running containers still need theirs, so each container's
+//! `poststop` hook removes that container's files. The last container's hook also removes everything else.
 
 use std::{fs, io, path::Path};
 
@@ -25,7 +25,7 @@ pub fn after_stop(grant_folder: &Path) -> io::Result<()> {
     }
 }
 
-/// Empties the folder if it has no grant. The folder itself may be mounted in a pod.
+/// Empties the state folder if no grant is left. The folder itself stays, because a pod may have it mounted.
 pub fn sweep(root: &Path) -> io::Result<()> {
     if fs::remove_dir(root.join(GRANTS)).is_err() {
         return Ok(());

@@ -10,7 +10,7 @@ use crate::files::ignore_missing;
 /// Listens under a new name, and removes the sockets of earlier agents. Dropping the path removes this one.
 pub fn listen(folder: &Path) -> anyhow::Result<(UnixListener, TempPath)> {
     // The kubelet sends the socket's percent-encoded path as the HTTP/2 authority. That parses only if an `@` follows
-    // the last `%`, which makes the path look like a user's name.
+    // the last `%`, because the path is then read as the user part of `user@host`.
     let prefix = format!("{DRIVER}@");
     for entry in fs::read_dir(folder)?.flatten() {
         if entry.file_name().to_string_lossy().starts_with(&prefix) {

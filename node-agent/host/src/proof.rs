@@ -57,7 +57,7 @@ fn device_with_room(gpus: u32) -> anyhow::Result<u32> {
     bail!("no GPU gives 160Mi to a program with no cap ({failure})")
 }
 
-/// The outer result is the setting up, and the inner one the trial.
+/// The outer error means that the trial could not be set up. The inner one means that the cap did not hold.
 fn under_guard(guard: &Path, device: u32) -> anyhow::Result<anyhow::Result<()>> {
     let limits =
         store::write_empty_budget(Path::new(CONTAINER_FOLDER)).context("cannot write the trial's limit")?;

@@ -26,7 +26,8 @@ struct Control<'a> {
     status: u32,
 }
 
-/// The tenant wrote `context`. At worst it names another of its own objects: the driver ties a client to its descriptor.
+/// `context` comes from the ledger, so the tenant can forge it. At worst it names another of the tenant's own objects,
+/// because the driver accepts a client's handles only through that client's descriptor.
 pub fn set(container_id: &str, Slice { pid, context, mut microseconds }: Slice) -> anyhow::Result<()> {
     let process = Process::open(pid, container_id).context("the process has ended")?;
     let device = File::from(process.descriptor(context.fd)?);

@@ -160,7 +160,8 @@ impl Ledger {
     fn take_slot(&self) -> Result<OwnSlot, Errno> {
         let file = File::open(self.paths.ledger, true)?;
         for (index, count) in (0..SLOTS).zip(1..) {
-            // Converting the lock leaves no moment in which another process could use the slot and die.
+            // The shared lock becomes exclusive without being dropped, so no other process can write to the cleared
+            // slot in between.
             if self.clear_if_dead(&file, index)? && Lock::Exclusive.set(file.fd(), index as u64)? {
                 self.layout.slots_used.fetch_max(count, SeqCst);
                 return Ok(OwnSlot { index, _lock: Mapping::new(&file, false)? });

@@ -9,7 +9,8 @@ use crate::{
     system,
 };
 
-/// How often a reader tries while the agent writes. That takes microseconds, unless the agent has died halfway.
+/// How many times a reader tries while the agent is writing. A write takes microseconds, unless the agent has died
+/// halfway.
 const READ_ATTEMPTS: usize = 20;
 
 impl Limits {

@@ -13,11 +13,12 @@ use crate::window::Window;
 /// The most directions for one container.
 pub const MOST_DIRECTIONS: usize = 192;
 
-/// How much of a container's memory should be on a GPU, in bytes. Spilled memory returns up to that figure.
+/// How much of a container's memory should be on a GPU, in bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    /// What is above the figure moves to host memory.
+    /// Memory above this size moves to the host.
     Shrink(u64),
+    /// Spilled memory returns until this much is on the GPU.
     Grow(u64),
 }
 
@@ -26,7 +27,7 @@ pub enum Direction {
     Move(Order),
     /// Where in the period the window of the container's compute limit starts.
     LimitStart(u16),
-    /// The process computes only in this window. The PID is the one that it sees itself.
+    /// The process computes only in this window. The PID is that in the container's own namespace.
     Turn {
         pid: u32,
         window: Window,

@@ -7,7 +7,7 @@ pub(crate) const GPUS: usize = 32;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Gpu(u8);
 
-/// Names a GPU to both the agent and the guard: the low half of its UUID.
+/// The low half of a GPU's UUID. The agent does not know instance numbers, so it and the guard name a GPU by this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GpuTag(pub(crate) u64);
 

@@ -49,7 +49,7 @@ const _: () = assert!(size_of::<LimitsLayout>() as u64 <= LIMITS_SIZE);
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Thread {
     Pauses,
-    /// The layouts of a move depend on the first number of the driver's version.
+    /// The branch is the first number of the driver's version. The calls that move memory differ between branches.
     PausesAndSpills {
         driver_branch: u32,
     },

@@ -11,8 +11,9 @@ pub struct Notices {
     pub refused_bytes: u64,
     /// The container's usage when that allocation was refused.
     pub used_at_refusal: u64,
-    /// How many times a reclaim request has been posted, which is also the number of the latest one. A guard posts
-    /// one when a GPU is too full for an allocation that is within the container's request.
+    /// How many times a reclaim request has been posted, which is also the number of the latest one. A guard posts one
+    /// when a GPU is too full for an allocation that is within the container's request. Despite its name, this field
+    /// has nothing to do with Kubernetes resource claims.
     pub claims: u64,
     /// The size of the latest reclaim request, or 0 once it has been withdrawn.
     pub claimed_bytes: u64,

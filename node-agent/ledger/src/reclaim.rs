@@ -1,5 +1,5 @@
-//! Reclaim requests: a guard asks the agent to free memory on one GPU, because the GPU is too full for an
-//! allocation that is within the container's request.
+//! Reclaim requests: a guard asks the agent to free memory on one GPU, because the GPU is too full for an allocation
+//! that is within the container's request. A container that may spill can also ask for more than its request.
 
 use core::{mem::offset_of, sync::atomic::Ordering::SeqCst};
 

@@ -26,7 +26,7 @@ pub struct ThreadReport {
     /// The bytes of host memory that this takes. That is more than `spilled` while a block is partly on the GPU.
     pub pinned: u64,
     pub paused_for: Duration,
-    /// Why the process can move no more for the order to shrink that is in force.
+    /// Why the process cannot spill as much as the current order asks.
     pub obstacle: Option<Obstacle>,
 }
 
@@ -80,7 +80,7 @@ impl ReportEntry {
 }
 
 impl Ledger {
-    /// Gives this process a line for one report. Returns `None` if it has no slot, or all lines are taken.
+    /// Reserves an entry for one report of this process. Returns `None` if it has no slot, or all entries are taken.
     pub fn add_report(&self) -> Option<ReportLine> {
         let owner = owner_of(self.own_index()?);
         let take = |entry: &ReportEntry| entry.owner.compare_exchange(0, owner, SeqCst, SeqCst).is_ok();

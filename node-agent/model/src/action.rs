@@ -59,9 +59,10 @@ pub enum Action {
 
     /// Reports `Killed` once the processes have exited, or have been given long enough.
     Kill(Kill),
-    /// Tells a container's guard to stop waiting for the reclaim requests up to this number.
+    /// Tells the process that posted the reclaim request with this number to stop waiting. An older guard also gives up
+    /// on all earlier requests.
     Decline(GrantId, u64),
-    /// Writes these containers' directions, unless they have some that expire later.
+    /// Writes directions for these containers' guard threads, unless newer ones have been written already.
     Direct(Vec<(GrantId, Directions)>),
     /// Reports `DriverLimitSet`.
     SetDriverLimit(GrantId, DriverLimit),
@@ -96,7 +97,8 @@ pub struct ReadGpu {
     pub describe: bool,
     /// The time over which each process's utilization is wanted.
     pub utilization: Option<Duration>,
-    /// The ledgers to read after the sample. A reclaim request that is still open then was not met before it.
+    /// The ledgers to read after the sample. If a reclaim request is still open then, its memory is not yet in the
+    /// sample.
     pub ledgers: Vec<GrantId>,
     /// The containers whose guard threads' reports are wanted.
     pub reports: Vec<GrantId>,

@@ -98,7 +98,8 @@ pub enum Observation {
     Killed(Kill, Result<(), String>),
     /// `Ok(false)` means that the container holds more than the limit, so the driver keeps it at its present use.
     DriverLimitSet(GrantId, DriverLimit, Result<bool, String>),
-    /// The occupied pieces of each GPU. A grant whose locks could not be read is missing.
+    /// The SM groups that each grant's processes are on, as a bit mask for each GPU. A grant whose locks could not be
+    /// read is missing.
     Occupancy(Vec<(GrantId, u64, BTreeMap<GpuUuid, u64>)>),
     Contexts(Vec<(GrantId, Vec<Context>)>),
     TimeSlicesSet(GrantId),
@@ -119,7 +120,7 @@ pub struct DriverFault {
 pub enum Asked {
     Nothing,
     Fraction(Fraction),
-    /// `salvaged` is the reading that `failOpen` uses.
+    /// `salvaged` is what could still be read from the annotations. It is used if `failOpen` is set.
     Invalid {
         error: String,
         salvaged: Option<Fraction>,
@@ -173,7 +174,9 @@ pub struct FoundFiles {
     pub sizes: Option<(Mebibytes, Mebibytes)>,
     pub sms: BTreeMap<GpuUuid, SmAssignment>,
     pub refusals: u64,
+    /// Whether its guard is recent enough to set time slices from a compute share.
     pub guard_sizes_slices: bool,
+    /// Whether its guard is recent enough to read the agent's directions.
     pub guard_follows_directions: bool,
     pub thread: Option<GuardThread>,
 }

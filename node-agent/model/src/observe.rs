@@ -11,7 +11,7 @@ use crate::{
 };
 
 impl State {
-    /// Takes in a fact. What it calls for is in the next plan.
+    /// Records a fact. Any action that follows from it is in the next plan.
     pub fn observe(&mut self, observation: Observation, now: Time) {
         match observation {
             Observation::Loaded { record, grants } => store::on_loaded(self, *record, grants, now),

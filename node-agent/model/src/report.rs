@@ -17,7 +17,7 @@ use crate::{
 
 #[derive(Debug, PartialEq)]
 pub struct Report {
-    /// Its conditions are empty, because they need the wall clock.
+    /// Its conditions are empty. The caller adds them, because their timestamps need the wall clock.
     pub status: GpuNodeStatus,
     /// Each condition's type and verdict.
     pub conditions: Vec<(&'static str, Verdict)>,

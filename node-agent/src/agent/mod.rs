@@ -34,7 +34,7 @@ use self::shared::Agent;
 const WAITING_EVENTS: usize = 256;
 
 pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
-    // It keeps each container's ledger open.
+    // The agent keeps each container's ledger open, so it needs many descriptors.
     let descriptors = getrlimit(Resource::Nofile);
     setrlimit(Resource::Nofile, Rlimit { current: descriptors.maximum, ..descriptors })?;
     let client = Client::try_default().await.context("cannot find the Kubernetes API server")?;
@@ -81,7 +81,8 @@ async fn while_in_charge(
     match never {}
 }
 
-/// Once it has begun it goes on, because the kubelet must be able to release the claims of a node that has left DRA.
+/// Once the DRA plugin has started it never stops, because the kubelet must be able to release the claims of a node
+/// that has left DRA.
 async fn serve_dra(agent: &Arc<Agent>, client: Client) -> anyhow::Result<()> {
     let Some(folder) = &agent.options.dra.plugin_folder else { return pending().await };
     agent.wait_until(Duration::from_mins(1), State::serves_claims).await;

@@ -99,7 +99,8 @@ impl Agent {
         Ok(tokio::task::spawn_blocking(move || call(&agent)).await?)
     }
 
-    /// Returns once the model fulfils a condition. It is checked at each piece of news, and at least this often.
+    /// Returns once the model fulfils a condition. It is checked whenever the report may have changed, and at least
+    /// once in each `period`.
     pub(super) async fn wait_until(&self, period: Duration, condition: impl Fn(&State) -> bool) {
         let mut news = self.news.subscribe();
         while !self.with_model(|model, _| condition(model)) {

@@ -20,7 +20,8 @@ pub(super) async fn until_stopped(
     client: Client,
     mut stop: Signal,
 ) -> anyhow::Result<()> {
-    // A watch outlasts the permissions that go with the chart.
+    // An uninstallation removes the agent's RBAC rules, so a request at that time could fail. An open watch goes on
+    // working.
     let api = Api::<PartialObjectMeta<GpuFractioningConfig>>::all(client);
     let (mut configs, mut is_uninstalled) =
         (pin!(watch_object(api, config::NAME).backoff(backoff::for_watches())), false);

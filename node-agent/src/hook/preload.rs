@@ -21,7 +21,7 @@ pub(super) fn merge(ours: &Path, root: &Path, own: &Path) -> anyhow::Result<()> 
     Ok(fs::write(ours, preload_list(&own, &fs::read(ours)?))?)
 }
 
-/// Ours come last: the guard passes calls straight to the kernel, past any library after it.
+/// Our libraries come last. The guard passes calls straight to the kernel, so a library after it would never see them.
 fn preload_list(own: &[u8], ours: &[u8]) -> Vec<u8> {
     [own, if own.is_empty() { b"" } else { b"\n" }, ours].concat()
 }

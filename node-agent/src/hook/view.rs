@@ -54,7 +54,8 @@ pub(super) struct View<'a> {
 }
 
 impl<'a> View<'a> {
-    /// The container's mounts are in place under `image` in its own mount namespace, and it has not yet moved there.
+    /// When the hook runs, the container's mounts are in place under `image` in its own mount namespace, but that
+    /// folder is not yet its root.
     pub(super) fn of(pid: u32, image: &Path, spec: &'a Spec) -> anyhow::Result<Self> {
         let open = || File::open(format!("/proc/{pid}/root{}", fs::canonicalize(image)?.display()));
         Ok(Self { root: open().context("cannot look into the container")?, spec })

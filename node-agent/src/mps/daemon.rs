@@ -120,7 +120,7 @@ impl<'a> Daemon<'a> {
 
 impl Drop for Daemon<'_> {
     fn drop(&mut self) {
-        // An empty group, the usual case, is an error too.
+        // The error is ignored, because the process group is usually empty by now.
         _ = Pid::from_raw(self.pid.cast_signed()).map(|group| kill_process_group(group, Signal::KILL));
     }
 }

@@ -33,7 +33,7 @@ const SHORTEST_PROBE_SETTING: Duration = Duration::from_secs(1);
 struct Supervisor<'a> {
     options: &'a Options,
     listener: UnixListener,
-    /// Those who wait for the outcome of the next check.
+    /// The connections of hooks and of the agent, which get the outcome of the next check.
     waiters: Vec<UnixStream>,
     status: Status,
     daemon: Option<Daemon<'a>>,
@@ -96,7 +96,8 @@ impl<'a> Supervisor<'a> {
     async fn supervise(&mut self) -> anyhow::Result<()> {
         let mut backoff = self.options.backoff.clone();
         loop {
-            // A failure is pursued even with no container, or the agent would refuse them all for good.
+            // After a failure, MPS is tried again even if no container wants it. The agent refuses sm-sharing
+            // containers while MPS is failing, so none would ever ask.
             while self.status.state == MpsState::Idle
                 && self.waiters.is_empty()
                 && !self.options.mps_folder.is_wanted()

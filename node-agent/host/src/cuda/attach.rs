@@ -16,7 +16,7 @@ pub enum Attachment {
     Attached,
     /// MPS works, and has no room for another client.
     Full,
-    /// CUDA started without MPS, as it does without a word when it cannot connect.
+    /// CUDA started without MPS, which it does silently when it cannot connect.
     Outside,
 }
 

@@ -65,7 +65,8 @@ impl Trial<'_> {
             Lease { expires_at: now() + 2 * MOVE_DEADLINE, host_allowance: 8 * BLOCK, keep_waiting: false };
         self.limits.direct(lease, &[(self.report()?.tag, Direction::Move(order))]);
         let deadline = Instant::now() + MOVE_DEADLINE;
-        // A report shows a move as it begins. The guard answers a query only once that move has ended, or failed.
+        // The report changes as soon as a move begins. A memory query blocks until the move has ended or failed, so the
+        // report is read again after one.
         while !(is_done(&self.report()?) && self.used().is_ok() && is_done(&self.report()?)) {
             if Instant::now() >= deadline {
                 bail!("nothing moved within {MOVE_DEADLINE:?} (obstacle: {:?})", self.report()?.obstacle);

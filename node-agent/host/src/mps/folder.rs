@@ -37,7 +37,7 @@ pub struct Status {
     pub restarts: u64,
     /// What went wrong last.
     pub fault: String,
-    /// Since the node's boot. No context from before this is alive.
+    /// When MPS was last lost, as the time since the node's boot. No client's context from before then is alive.
     pub lost_at: Duration,
     /// The server's PID, once a client has attached to it.
     pub server: Option<u32>,
@@ -68,7 +68,8 @@ impl Folder {
             fs::read(self.0.join("status.json")).ok().and_then(|text| serde_json::from_slice(&text).ok());
         match written {
             Some(status) if is_listening(&self.supervisor_socket()) => status,
-            // An older supervisor links no socket for clients, and after a rollback runs beside our last status.
+            // This is an older release's supervisor, which links no socket for clients. After a rollback, the status
+            // file is still that of the newer one, so it is ignored.
             _ if is_listening(&self.0.join("control"))
                 && !is_listening(&self.for_clients().join("control")) =>
             {
@@ -92,7 +93,7 @@ impl Folder {
         }
     }
 
-    /// Also while its supervisor is stopping, and waits for its clients.
+    /// Whether a control daemon listens. That is still so while a stopping supervisor waits for the clients to finish.
     pub fn has_daemon(&self) -> bool {
         [self.for_clients(), self.0.clone()].iter().any(|folder| is_listening(&folder.join("control")))
     }
@@ -101,7 +102,8 @@ impl Folder {
         files::write(&self.0.join("status.json"), 0o600, &serde_json::to_vec(status)?)
     }
 
-    /// The agent says so while the node has an sm-sharing container. A file keeps saying it while the agent is away.
+    /// Tells the supervisor whether the node has an sm-sharing container. It is a file, so that it lasts while the
+    /// agent is away.
     pub fn set_wanted(&self, wanted: bool) -> io::Result<()> {
         let path = self.0.join("wanted");
         if wanted { fs::write(path, "") } else { files::ignore_missing(fs::remove_file(path)) }
@@ -121,15 +123,16 @@ impl Folder {
         Ok(())
     }
 
-    /// The same, without waiting.
+    /// Asks for the same check as [`Self::wait_until_working`], without waiting for the outcome.
     pub fn ask_for_check(&self) {
         // With no supervisor there is nobody to ask, and the status says so.
         _ = UnixStream::connect(self.supervisor_socket());
     }
 }
 
-/// Whether a program holds a socket, which outlives it. A datagram socket cannot connect to it either way, but the
-/// kernel's error tells which, without waiting on the program or adding to its log.
+/// Whether a program is listening at a socket file. The file outlives the program, so its existence proves nothing.
+/// Connecting a datagram socket always fails, but the error differs if a listener is there. Unlike a real connection,
+/// that cannot block and does not show in the program's log.
 pub fn is_listening(socket: &Path) -> bool {
     let attempt = UnixDatagram::unbound().and_then(|probe| probe.connect(socket));
     attempt.is_err_and(|error| Errno::from_io_error(&error) == Some(Errno::PROTOTYPE))

@@ -35,7 +35,7 @@ pub fn list(folder: &Folder, processes: &[(ContainerId, Pid)]) -> anyhow::Result
     Ok(MpsListing { status, processes })
 }
 
-/// Ends the GPU work of those of a container's MPS clients that are chosen.
+/// Ends the GPU work of each of the container's MPS clients for which `is_chosen` is true.
 pub fn detach(
     folder: &Folder,
     container_id: &str,

@@ -13,7 +13,7 @@ const SET: &str = "nvmlDeviceSetMemoryLimits_v1";
 const GET: &str = "nvmlDeviceGetMemoryLimits_v1";
 const NOT_FOUND: c_uint = 6;
 
-/// In bytes: what is reserved, and what may be used.
+/// In bytes. `soft` is reserved for the cgroup, and `hard` is the most that it may use.
 #[derive(Clone, Copy, PartialEq)]
 #[repr(C)]
 pub(crate) struct Sizes {
@@ -41,7 +41,8 @@ pub(crate) fn is_offered(nvml: &Nvml) -> bool {
 
 /// Sets a cgroup's limit on one GPU and reads it back. Returns whether it is all in force.
 ///
-/// The driver refuses or drops a limit below the current use. That use is set instead, which stops new allocations.
+/// The driver refuses or drops a limit below the current use. In that case the limit is set to the current use, which
+/// still stops new allocations.
 pub(crate) fn set_limit(device: &Device<'_>, cgroup: &Path, wanted: Sizes) -> anyhow::Result<bool> {
     let hard =
         if wanted == Sizes::UNLIMITED { wanted.hard } else { wanted.hard.min(device.memory_info()?.total) };

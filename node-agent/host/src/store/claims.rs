@@ -21,13 +21,15 @@ use crate::{
     lock,
 };
 
-/// In a container, this has one empty mount for each request that it uses.
+/// A container gets one empty mount under this folder for each claim request that it uses. The agent finds the claim
+/// from these markers when NRI describes the container.
 const MARKERS: &str = "/run/aliquot-claims";
 const RECORD_KEY: &str = "aliquot.dev/claim";
 
 pub struct ClaimFiles {
     folders: [PathBuf; 2],
-    /// An empty folder on the node, which a pod cannot mount without a `hostPath`.
+    /// The empty folder that the marker mounts come from. A pod cannot mount it without a `hostPath`, so it cannot
+    /// forge a marker.
     marker_source: PathBuf,
     /// What the folders should hold, by UID.
     claims: Mutex<BTreeMap<String, Claim>>,

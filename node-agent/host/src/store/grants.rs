@@ -1,7 +1,7 @@
 //! Writes and reads the grants.
 //!
-//! Each change is made under one lock, which is held for one grant at a time. So a creation waits for little, and
-//! nothing is written once the store has been closed for another agent.
+//! Each change is made under one lock, which is held for one grant at a time. So a creation waits for little, and no
+//! grant is written once the store has been closed for another agent.
 
 use std::{
     collections::BTreeMap,
@@ -229,7 +229,8 @@ impl Store {
     pub fn catch_up(&self) {
         while self.is_open() && self.spares.add_one() {}
         self.spares.delete_discarded();
-        // A grant must survive a power cut, or a raise that was waiting would be taken for granted.
+        // A grant must survive a power cut. A lost one is rebuilt from the pod's annotations, which may ask for a
+        // larger request than was granted.
         for path in self.change(|contents| Ok(mem::take(&mut contents.unsynced))).unwrap_or_default() {
             _ = File::open(path).and_then(|file| file.sync_all());
         }

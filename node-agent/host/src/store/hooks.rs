@@ -20,7 +20,8 @@ impl Store {
         self.root.join(HOOK_FOLDER).join("agent.sock")
     }
 
-    /// Returns a new socket for hooks if the last one has been deleted, and its folder has been put back.
+    /// With `replace`, always returns a new socket. Otherwise it returns one only if the last was deleted and a repair
+    /// has put its folder back.
     pub fn listen_for_hooks(&self, replace: bool) -> anyhow::Result<Option<UnixListener>> {
         let socket = self.hook_socket();
         if !replace && (socket.exists() || !socket.with_file_name("").exists()) {

@@ -28,7 +28,8 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    /// To be called before NVML is loaded, which the hook does not need.
+    /// Must be called before NVML is loaded. Every library loaded by then is copied for the hook, which does not need
+    /// NVML.
     pub(super) fn find(root: &Path, guard: &Path) -> anyhow::Result<Self> {
         let (maps, program, folder) =
             (fs::read_to_string("/proc/self/maps")?, std::env::current_exe()?, root.join(HOOK_FOLDER));
@@ -67,8 +68,9 @@ impl Programs {
         Ok(())
     }
 
-    /// Runs the installed hook through the node's own mounts, as the runtime will. This container's mount of the
-    /// folder can have other flags, but its parent process is the runtime's.
+    /// Runs the installed hook through the node's own mounts, as the runtime will. The agent's mount of the folder may
+    /// have other flags than the node's, so the path goes through the root of the agent's parent process, which belongs
+    /// to the runtime.
     pub(super) fn try_hook(&self) -> anyhow::Result<()> {
         let node = format!("/proc/{}/root", std::os::unix::process::parent_id());
         let on_node =

@@ -54,7 +54,7 @@ impl State {
             self.plain_containers.insert(new.id.clone(), new.grant.clone());
             return Ok(Admission::Plain { hide_gpus: must_hide_gpus(self, new) });
         };
-        // A refusal may have asked for a trial, which the review starts.
+        // Even a refusal needs a review, because it may have asked for a trial of spilling.
         self.review_soon(now);
         Ok(Admission::Granted(Box::new(grant(self, terms, &new.id)?)))
     }
@@ -68,7 +68,8 @@ fn asked_fraction(state: &mut State, new: &NewContainer) -> Result<Option<Fracti
             let is_lowered = |edited: &&Fraction| {
                 edited.request < first.request && (edited.mode, &edited.gpus) == (first.mode, &first.gpus)
             };
-            // The guard's thread is settled at creation, so an option that was added meanwhile counts.
+            // A container cannot get a guard thread after its creation, so an option that was added since the sandbox
+            // was made is taken now.
             let options = edited.filter(|edited| edited.mode == first.mode).unwrap_or(first).options;
             Ok(Some(Fraction { options, ..edited.filter(is_lowered).unwrap_or(first).clone() }))
         }
@@ -112,7 +113,7 @@ fn grant(state: &mut State, mut terms: Terms, container_id: &str) -> Result<Gran
                     .into(),
             );
         }
-        // A pod that has a claim or another grant was there before the cordon.
+        // A cordon keeps out only new pods. One that has a claim or another grant was already on the GPU.
         if is_from_kai && state.grants.keys().all(|id| id.pod_uid != terms.id.pod_uid) {
             terms.gpus.iter().try_for_each(|gpu| sickness::check_open(state, gpu))?;
         }

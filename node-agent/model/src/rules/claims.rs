@@ -11,7 +11,7 @@ use crate::{
     values::{Booking, Claim, GrantId, RequestId, Terms, Time},
 };
 
-/// The kubelet may hear of a pod before the agent does, so a new claim is not taken for abandoned.
+/// The kubelet may hear of a pod before the agent does, so a claim counts as abandoned only after this long.
 const GRACE: Duration = Duration::from_mins(1);
 
 /// Why a claim cannot be prepared.

@@ -35,7 +35,8 @@ pub(crate) fn load(state: &mut State, stored: &Terms, files: &FoundFiles, now: T
     let mut grant = Grant::new(stored.clone());
     // The limits file is written first, so it is the newer one if the two differ.
     take_files(&mut grant.terms, files);
-    // Several writes may have stopped halfway, so the container may hold what a limit between the two allowed.
+    // The last agent may have changed the limits file several times without saving `grant.json`. The container may then
+    // hold what one of those lost limits allowed.
     if grant.terms.limit != stored.limit && stored.container_id.is_some() {
         grant.terms.previous_limit = Some(Terms::UNKNOWN_LIMIT);
     }

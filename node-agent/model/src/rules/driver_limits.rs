@@ -18,7 +18,8 @@ impl State {
         Some((grant.terms.id.clone(), limit_on(&self.gpus, &grant.terms, cgroup)))
     }
 
-    /// The limit that gives back a stopped container's reservation, which its cgroup's ancestors would keep.
+    /// The limit to set when a container has stopped. It reserves nothing, because the driver would otherwise leave the
+    /// reservation with the cgroup's ancestors.
     pub fn last_driver_limit(&self, id: &GrantId, container_id: &str) -> Option<DriverLimit> {
         let grant = self.grants.get(id)?;
         let cgroup =

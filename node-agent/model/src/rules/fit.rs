@@ -16,7 +16,8 @@ use crate::{
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Counting {
     Granted,
-    /// A raised request must also leave room for the pods that the scheduler has bound, which it checked without it.
+    /// Also the pods that are bound to the node and have not started. A raised request must leave room for them,
+    /// because the scheduler placed them without knowing of the raise.
     AlsoBound,
 }
 
@@ -103,7 +104,8 @@ pub(crate) fn check_share(state: &State, terms: &Terms, share: Option<Share>) ->
     Ok(())
 }
 
-/// Whether the request fits beside every grant at once. The runtime is waiting, and this needs no look at their pods.
+/// Whether the request fits beside every grant at once. This is a fast path for when the runtime is waiting, since it
+/// looks up no pods.
 fn has_ample_room(state: &State, gpu: &GpuUuid, request: Mebibytes) -> bool {
     let granted = state.grants.values().filter(|grant| grant.terms.gpus.contains(gpu)).map(Grant::request);
     state

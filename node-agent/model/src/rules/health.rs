@@ -15,8 +15,8 @@ const OLDEST_BRANCH: u32 = 535;
 const OLDEST_RELEASE: [u32; 3] = [OLDEST_BRANCH, 104, 5];
 
 impl State {
-    /// Whether connecting to the runtime can do no harm. An agent that cannot use the driver must not take the node
-    /// from one that may.
+    /// Whether connecting to the runtime can do no harm. Connecting takes the node over, and an agent that cannot use
+    /// the driver must not replace one that can.
     pub fn may_connect(&self) -> bool {
         self.is_loaded || usable_driver(&self.gpus).is_ok()
     }

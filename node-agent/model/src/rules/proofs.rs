@@ -72,7 +72,7 @@ pub(crate) fn review(state: &mut State, now: Time, plan: &mut Plan) {
 
 /// A proof can fail by bad luck, as when the GPU is full for just that moment.
 fn to_try_again(state: &State, driver: &Driver, choice: BackendChoice) -> Option<Backend> {
-    // A trial borrows GPU memory. That is not worth a tenant's request while the other back end works.
+    // A trial takes GPU memory that a tenant may need. That risk is not worth taking while the other back end works.
     if state.has_containers && enforcement(state).is_ok() {
         return None;
     }

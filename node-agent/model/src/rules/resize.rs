@@ -28,7 +28,7 @@ pub(crate) fn review(state: &mut State) {
     let is_due = |grant: &Grant| {
         wanted(state, grant).is_some_and(|new| grant.sizes_are_a_guess || new != current(grant))
     };
-    // Each is decided again, because the one before may have taken the room.
+    // Each resize is worked out again, because an earlier one in this loop may have taken the room.
     for id in state.ids_of(is_due) {
         let new = state.grants.get(&id).and_then(|grant| wanted(state, grant));
         let (Some(new), Some(grant)) = (new, state.grants.get_mut(&id)) else { continue };
@@ -80,7 +80,8 @@ fn wanted(state: &State, grant: &Grant) -> Option<Settings> {
         None | Some(Ok(())) => (new.request, new.limit) = (asked.request, asked.limit),
         Some(Err(misfit)) => {
             new.shortfall = Some(misfit.with_advice("it is granted when there is room"));
-            // A container that asked never to burst would size itself to a higher limit that it is not sure of.
+            // A request that equals the limit asks never to be evicted. Raising only the limit would break that, so the
+            // limit waits with the request.
             let may_burst = asked.request < asked.limit;
             new.limit = if may_burst { asked.limit } else { asked.limit.min(terms.limit) };
         }

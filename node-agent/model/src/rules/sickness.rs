@@ -1,4 +1,5 @@
-//! GPUs that still answer but that the driver has found at fault, and GPUs that take no new pods.
+//! Tracks sick and cordoned GPUs. A sick GPU still answers, but its driver has reported a hardware fault, for example
+//! with an Xid error. A cordoned GPU takes no new pods.
 
 use aliquot_crds::{
     GpuUuid, Reason,
@@ -69,7 +70,7 @@ fn take_fields(state: &mut State, uuid: &GpuUuid, fields: HealthFields, now: Tim
     }
 }
 
-/// One fault often brings several Xids, and the first says most.
+/// Keeps the most serious cause. One fault often brings several Xids, and the first is kept because it says most.
 fn mark_sick(state: &mut State, uuid: &GpuUuid, cause: Cause, now: Time) {
     if current(state, uuid).is_none_or(|sick| {
         sick.cause < cause && !matches!((sick.cause, cause), (Cause::Xid(_), Cause::Xid(_)))

@@ -19,7 +19,7 @@ const REPAIR_PERIOD: Duration = Duration::from_secs(10);
 pub(crate) fn on_loaded(state: &mut State, record: NodeRecord, grants: Vec<(Terms, FoundFiles)>, now: Time) {
     state.store.record = record.clone();
     let NodeRecord { installation, settings, .. } = mem::replace(&mut state.record, record);
-    // What the API server has said meanwhile is newer.
+    // Settings that came from the API server before the load are newer than the stored ones.
     if let Some(spec) = settings {
         api_server::on_settings(state, installation, spec, now);
     }

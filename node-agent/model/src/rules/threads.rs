@@ -16,7 +16,7 @@ use crate::{
 /// Directions are renewed with each sample. Turns end this long after the agent, or the GPU's readings, have stopped.
 const LEASE: Duration = Duration::from_secs(3);
 
-/// A container pays for a thread only if it may need one.
+/// A thread has a cost in every GPU process, so a container gets one only if it may spill or be paused.
 pub(crate) fn for_new_container(
     state: &State,
     terms: &Terms,

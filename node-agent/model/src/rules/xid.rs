@@ -1,4 +1,4 @@
-//! What each Xid, the driver's code for an error, means. The sorting follows NVIDIA's catalogue.
+//! What each Xid, the driver's code for an error, means. The classification follows NVIDIA's catalogue.
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Meaning {

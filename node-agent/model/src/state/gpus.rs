@@ -15,7 +15,8 @@ pub(crate) struct Gpus {
     /// Why the latest reading did not.
     pub(crate) driver_fault: Option<String>,
     pub(crate) driver_job: Job,
-    /// Whether an index has named another GPU since the driver was last read, so that their number may have changed.
+    /// Whether an index has come to name another GPU since the driver was last read. A GPU may then have been lost or
+    /// added, so the driver is read again.
     pub(crate) have_moved: bool,
     pub(crate) library_missing_since: Option<Time>,
     /// One for each of NVML's indexes.
@@ -45,19 +46,19 @@ pub(crate) struct Gpu {
     pub(crate) latest: Option<TimedSample>,
     pub(crate) previous: Option<TimedSample>,
     pub(crate) utilization: Option<BTreeMap<Pid, u32>>,
-    /// The time of the sample that it came with.
+    /// The time of the sample that `utilization` came with.
     pub(crate) utilization_at: Time,
     /// The containers that have a reclaim request open on this GPU.
     pub(crate) claimants: BTreeSet<GrantId>,
-    /// Whether one has been posted since the last sample was started.
+    /// Whether a reclaim request has been posted since the last sample was started.
     pub(crate) has_new_claim: bool,
-    /// Whether a plan for its containers follows their work, so that the utilization must be read often.
+    /// Whether the utilization must be read often, because turns or spilling depend on who is computing.
     pub(crate) needs_utilization: bool,
     /// Whether any memory is spilled from it, so that a container that wakes should be seen soon.
     pub(crate) has_spilled: bool,
-    /// One of the containers whose memory is spilled is busy.
+    /// Whether a container whose memory is spilled from it is busy.
     pub(crate) computes_on_spilled: bool,
-    /// Present once a round trip of memory has been wanted on it.
+    /// The trial that proves that memory can spill from this GPU. `None` until a container has wanted to spill there.
     pub(crate) round_trip: Option<RoundTrip>,
     pub(crate) dying: BTreeMap<Pid, Dying>,
     pub(crate) unbooked: Vec<UnbookedContainer>,

@@ -59,7 +59,8 @@ pub(crate) struct Container {
     pub(crate) seen_on: BTreeSet<GpuUuid>,
     /// The time of the first sample in the present run of samples above the limit.
     pub(crate) over_limit_since: BTreeMap<GpuUuid, Time>,
-    /// Under a rebuilt grant, what it may hold on each GPU that has been read, until all have.
+    /// Under a rebuilt grant, the watchdog's limit on each GPU that has been sampled. These apply until all its GPUs
+    /// have been sampled.
     pub(crate) provisional_limits: BTreeMap<GpuUuid, Mebibytes>,
     pub(crate) reclaims: BTreeMap<GpuUuid, Reclaim>,
     pub(crate) driver_limit: Option<DriverLimit>,
@@ -69,7 +70,7 @@ pub(crate) struct Container {
     // Spilling and pausing.
     /// An older guard has no thread, and waits for memory for 5 s whatever the agent says.
     pub(crate) guard_follows_directions: bool,
-    /// Whether the last directions that it was sent said anything.
+    /// Whether the last directions that it was sent were not empty, so that they must be renewed or withdrawn.
     pub(crate) is_directed: bool,
     pub(crate) reports: Vec<ThreadReport>,
     pub(crate) tenancies: BTreeMap<GpuUuid, Tenancy>,
@@ -82,7 +83,7 @@ pub(crate) struct Container {
     pub(crate) slices_job: Job,
 
     // Compute under sm-sharing.
-    /// The pieces of each GPU that its processes are on.
+    /// The SM groups that its processes are on, as a bit mask for each GPU.
     pub(crate) occupied: BTreeMap<GpuUuid, u64>,
     /// The revision of the terms that were in force when `occupied` was read.
     pub(crate) occupied_under: Option<u64>,
@@ -149,6 +150,7 @@ impl Grant {
         }
     }
 
+    /// The container, if it was created with our mounts and so is held to its limit.
     pub(crate) fn held(&self) -> Option<&Container> {
         self.container.as_ref().filter(|container| container.phase == Phase::Held)
     }

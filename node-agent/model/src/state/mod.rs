@@ -49,9 +49,10 @@ pub struct State {
     pub(crate) settings_are_current: bool,
     /// The node's pods by UID.
     pub(crate) pods: Known<BTreeMap<String, Pod>>,
-    /// Seen while the runtime is connected, and has named all its containers.
+    /// `Seen` while the container runtime is connected and has listed all its containers.
     pub(crate) runtime: Known<()>,
-    /// Whether it has ever done so. Until then a container whose `grant.json` was lost may be unknown.
+    /// Whether the runtime has ever listed them for this agent. Until then a container whose `grant.json` was lost may
+    /// be unknown.
     pub(crate) knows_all_grants: bool,
     pub(crate) grants: BTreeMap<GrantId, Grant>,
     /// Whether any fractional container ran at the last review. Without one the agent wakes seldom.

@@ -11,7 +11,8 @@ pub(crate) struct Tenancy {
     pub(crate) schedule: Schedule,
     /// When it last had 1% or more of the GPU's time.
     pub(crate) computed_at: Option<Time>,
-    /// The running mean of each process's part of the GPU's time, in ten-thousandths, by the PID that it sees itself.
+    /// The running mean of each process's part of the GPU's time, in ten-thousandths. The key is its PID in the
+    /// container.
     pub(crate) mean_use: BTreeMap<u32, u64>,
     pub(crate) paused_for: Duration,
     /// It is in the latency class, and computes for more than its part of the time.
@@ -50,16 +51,18 @@ pub(crate) struct HostRoom {
 pub(crate) struct Schedule {
     /// `None` leaves the slices to the container's share.
     pub(crate) slice: Option<SlicePlan>,
+    /// Where in the period the window of its compute limit starts, in ten-thousandths.
     pub(crate) limit_start: u16,
-    /// By the PID that each process sees itself.
+    /// The window in which each process may compute, by its PID in the container.
     pub(crate) turns: Vec<(u32, Window)>,
 }
 
-/// In microseconds.
+/// The time slices of a container's contexts, in microseconds.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum SlicePlan {
     /// Each process gets this much work done in a round, in all its contexts together.
     Work(u64),
+    /// Each context gets a slice of this length.
     Fixed(u64),
 }
 

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::prelude::*;
 
-/// The driver's standing verdicts. Unlike an Xid event, they can be read again.
+/// NVML's health fields. Unlike an Xid event, they can be read again for as long as the fault lasts.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct HealthFields {
     /// NVML's recovery action, in which 0 means none. Drivers before r570 do not tell.
@@ -20,7 +20,8 @@ pub struct SickGpu {
     pub cause: Cause,
     /// The kernel's id of the boot in which this began.
     pub boot: String,
-    /// Whether the driver has asked for a recovery since. Only then does the end of that request mean a cure.
+    /// Whether the driver has asked for a recovery since. If it has, the GPU counts as healthy again once the driver
+    /// stops asking.
     pub was_confirmed: bool,
 }
 

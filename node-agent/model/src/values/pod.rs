@@ -15,7 +15,7 @@ pub struct Pod {
     pub killed_at: Option<Duration>,
     /// What each container's annotations ask for now, if they are valid.
     pub fractions: BTreeMap<String, Fraction>,
-    /// The fractional containers that run alone, before the others. Sidecars are not among them.
+    /// The init containers, which run alone before the others. Sidecars are not among them.
     pub init_containers: BTreeSet<String>,
     /// The containers that get a GPU through the kubelet, from the device plugin or a resource claim.
     pub device_plugin_containers: BTreeSet<String>,

@@ -33,7 +33,8 @@ pub struct NodeRecord {
 #[serde(default, rename_all = "camelCase")]
 pub struct Activity {
     pub peak: Mebibytes,
-    /// `None` while it computes. No container outlives a boot, so the time since that is enough.
+    /// `None` while it computes. The time counts from the node's boot, which is safe to store because no container
+    /// outlives a reboot.
     pub idle_since: Option<Time>,
 }
 

@@ -22,7 +22,7 @@ pub struct GrantId {
 pub struct Terms {
     #[serde(flatten)]
     pub id: GrantId,
-    /// The pod's latest sandbox. Only an older agent reads it, after a rollback.
+    /// The pod's latest sandbox. Its containers end when it stops.
     pub sandbox_id: String,
     /// The container that runs under these terms. It lets a restarted agent enforce before the runtime answers.
     #[serde(default)]
@@ -57,7 +57,7 @@ pub struct Terms {
     /// As the pod's annotations have them.
     #[serde(flatten)]
     pub options: Options,
-    /// What its container was created with.
+    /// The guard's thread that the container was created with. It cannot change until the container restarts.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub thread: Option<GuardThread>,
 }

@@ -22,8 +22,9 @@ pub(super) fn list(mut gpus: Vec<Gpu>, with_placeholders: bool) -> Value {
     placeholders.chain(gpus.iter().map(device)).collect()
 }
 
-/// The scheduler of Kubernetes 1.34 also checks a request's nth device against the slice's nth. It skips a free GPU
-/// if that one is full, and crashes if there is none. These satisfy that check, and no class selects them.
+/// Works around a bug in the scheduler of Kubernetes 1.34. For the nth device of a request, it also checks the capacity
+/// of the slice's nth device. It skips a free GPU if that device is full, and crashes if the slice is shorter.
+/// Placeholders at the start of the slice always pass that check, and no device class selects them.
 fn placeholder(number: usize) -> Value {
     let ample = json!({ "value": "1Pi" });
     json!({

@@ -20,7 +20,7 @@ use crate::{agent::shared::Agent, backoff};
 
 const WRITE_DEADLINE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
-/// Each write holds every grant, which is costly for the API server too.
+/// Changes within this time share one write. Each write holds every grant, so it is costly for the API server.
 const DEBOUNCE: Duration = Duration::from_millis(200);
 
 /// What the API server has.

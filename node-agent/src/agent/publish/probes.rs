@@ -1,4 +1,4 @@
-//! Answers the kubelet's probes, and the plugin's requests for `/usage`.
+//! Answers the kubelet's probes, and requests for `/usage` from the kubectl plugin and the operator.
 
 use std::sync::Arc;
 

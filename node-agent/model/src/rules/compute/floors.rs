@@ -3,7 +3,7 @@
 use crate::{prelude::*, values::Terms};
 
 pub(super) const WHOLE: u64 = 10_000;
-/// What the containers with no share keep between them.
+/// The least that the containers with no share get, all together.
 const LEAST_FOR_THE_REST: u64 = 500;
 
 pub(super) fn floor_of(terms: &Terms) -> Option<u64> {
@@ -14,8 +14,8 @@ pub(super) fn limit_of(terms: &Terms) -> u64 {
     terms.time_limit().map_or(WHOLE, |limit| limit.ten_thousandths().into())
 }
 
-/// Gives each its floor, and divides what is left among those that have none. Floors that do not fit shrink in
-/// proportion.
+/// Gives each container its floor, and divides what is left among those that have none. Floors that do not fit shrink
+/// in proportion.
 pub(super) fn fit(floors: &[Option<u64>]) -> Vec<u64> {
     let without = floors.iter().filter(|floor| floor.is_none()).count() as u64;
     let room = if without > 0 { WHOLE - LEAST_FOR_THE_REST } else { WHOLE };
@@ -27,7 +27,8 @@ pub(super) fn fit(floors: &[Option<u64>]) -> Vec<u64> {
     floors.iter().map(|floor| part(floor).max(1)).collect()
 }
 
-/// Divides all of the time in the ratio of the weights. What one cannot use for its limit goes to the others.
+/// Divides all of the time in the ratio of the weights. Time that a container cannot use because of its limit goes to
+/// the others.
 pub(super) fn fill(weights_and_limits: &[(u64, u64)]) -> Vec<u64> {
     let mut order: Vec<_> = weights_and_limits.iter().enumerate().collect();
     order.sort_by_key(|&(_, (weight, limit))| limit * WHOLE / weight);

@@ -19,7 +19,7 @@ use crate::{
     values::{GrantId, Terms, Time},
 };
 
-/// Processes end without a word to the agent.
+/// The agent is not told when a process ends, so it polls which SM groups are still in use.
 const OCCUPANCY_PERIOD: Duration = Duration::from_secs(1);
 
 /// Gives a container that is being created its first allotment.
@@ -48,7 +48,7 @@ pub(crate) fn review(state: &mut State, now: Time) {
         let allotment = allot(state, &grant.terms, grant.held()?, has_current_occupancy(grant));
         (allotment != grant.terms.compute).then_some(allotment)
     };
-    // Each is decided again, because the one before may have taken the groups.
+    // Each allotment is worked out again, because an earlier one in this loop may have taken the groups.
     for id in state.ids_of(|grant| changed(state, grant).is_some()) {
         let allotment = state.grants.get(&id).and_then(|grant| changed(state, grant));
         let (Some(allotment), Some(grant)) = (allotment, state.grants.get_mut(&id)) else { continue };
@@ -67,7 +67,8 @@ pub(crate) fn review(state: &mut State, now: Time) {
     }
 }
 
-/// Whether no process can be on groups that the last reading of the locks did not show, or that are not its own.
+/// Whether the container's locks on SM groups were read after its present groups were written. Only then is it safe to
+/// release an earlier group, because no process can still start on it.
 fn has_current_occupancy(grant: &Grant) -> bool {
     let written = grant.written.as_ref().filter(|written| written.terms.compute == grant.terms.compute);
     let read_under = grant.held().and_then(|container| container.occupied_under);

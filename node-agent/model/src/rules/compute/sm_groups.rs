@@ -8,7 +8,7 @@ use crate::values::{SmAssignment, Split};
 #[derive(Clone, Copy, Default)]
 pub(super) struct Occupant {
     pub(super) assignment: SmAssignment,
-    /// The pieces that its live processes are on.
+    /// A bit mask of the SM groups that its live processes are on.
     pub(super) occupied: u64,
 }
 
@@ -31,7 +31,8 @@ pub(super) fn assign(
     let unreserved = split.pieces() & !(taken | reserved);
     let runs_on = match most {
         _ if groups != 0 => groups,
-        // The last piece may be larger than a group, so it is taken only if there is no other.
+        // The SMs left over from the split may be more than a group, and could exceed the limit. They are used only if
+        // no group is free.
         Some(most) if unreserved & split.reservable() != 0 => {
             let is_limited = |other: &&Occupant| other.assignment.runs_on != unreserved;
             let crowded =

@@ -74,8 +74,8 @@ fn pids(gpus: &Gpus, container: &Container) -> BTreeMap<u32, Pid> {
     processes.map(|process| (process.own_pid, process.pid)).collect()
 }
 
-/// What the schedule of the context's GPU gives it. Only a process that uses several GPUs needs its report to tell
-/// which that is.
+/// The slice that the schedule has planned for a context. A context does not give its GPU's UUID, so for a process that
+/// uses several GPUs, the report of its guard thread tells which one it is.
 fn planned(gpus: &Gpus, container: &Container, context: &Context) -> Option<SlicePlan> {
     let report =
         container.reports.iter().find(|report| (report.pid, report.gpu) == (context.pid, context.gpu));

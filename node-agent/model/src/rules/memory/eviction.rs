@@ -1,5 +1,5 @@
-//! Whose burst ends when a GPU is too full for the requests that are booked on it. Containers that can spill give up
-//! theirs first, since that ends nothing.
+//! Chooses the containers that lose their memory above the request, when a GPU is too full for a booked request.
+//! Containers that can spill go first, because spilling kills no process.
 
 use core::cmp::Reverse;
 
@@ -16,7 +16,7 @@ use crate::{
 /// The driver needs a little beyond an allocation's own size, for page tables and the like.
 const HEADROOM: Mebibytes = Mebibytes(32);
 
-/// Memory that somebody has a right to, and waits for.
+/// Memory that a container is waiting for within its request, or that the MPS server needs to start.
 #[derive(Debug)]
 pub(super) struct Demand {
     /// `None` for the MPS server.
@@ -24,7 +24,7 @@ pub(super) struct Demand {
     pub(super) amount: Mebibytes,
     /// What it is likely to ask for next. Memory is spilled for that too, but nobody is evicted for it.
     pub(super) ahead: Mebibytes,
-    /// When it can wait for a spill no longer.
+    /// When to stop waiting for a spill, and evict instead.
     pub(super) deadline: Option<Time>,
 }
 

@@ -22,8 +22,9 @@ pub(super) fn settle(state: &mut State, gpu: &GpuUuid, now: Time) {
     }
 }
 
-/// What a rebuilt grant's container holds may be from before a resize. Anything more than that, and more than its
-/// limits file may allow, has gone round its guard. Each GPU is watched from its first sample, whatever the others do.
+/// A rebuilt grant has lost its earlier limits, so its container may rightly hold more than the present one. The
+/// watchdog therefore allows what the first sample shows, or what the limits file may allow if that is more. Each GPU
+/// gets this limit from its own first sample, so a GPU that has failed does not delay the others.
 fn watch_rebuilt_grants(state: &mut State, gpu: &GpuUuid) {
     let Some(TimedSample { sample, at }) = state.gpus.known.get(gpu).and_then(|gpu| gpu.latest.as_ref())
     else {

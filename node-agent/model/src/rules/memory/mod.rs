@@ -1,4 +1,5 @@
-//! Who loses processes, or must spill, for the memory that they hold. [`judge`] decides that, for one sample of one GPU.
+//! Decides which containers lose processes, or must spill, because of the memory that they hold. [`judge`] does so for
+//! one sample of one GPU.
 //!
 //! Only NVML's figures count. The files beside this one find the facts, and kill nothing themselves.
 
@@ -28,7 +29,7 @@ const FRESH_FOR: Duration = Duration::from_secs(2);
 
 pub(crate) fn judge(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hints)], now: Time) {
     let Some((sample, at)) = state.gpus.known.get_mut(uuid).and_then(after_kills) else { return };
-    // Until the settings are known, the administrator may have asked for reports only.
+    // Nothing is killed until the settings are known, because they may ask for reports only.
     let report_only =
         GpuNodeSpec { watchdog: Response::Report, eviction: Response::Report, ..GpuNodeSpec::default() };
     let settings = state.settings().unwrap_or(report_only);

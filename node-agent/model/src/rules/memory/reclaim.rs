@@ -1,7 +1,7 @@
 //! Follows each reclaim request from its posting until it is met or declined.
 //!
-//! A guard posts one when a GPU is too full for an allocation within its container's request, and waits. The tenant
-//! can forge it. So it only prompts a sample, and it counts only if that sample bears it out.
+//! A guard posts one when a GPU is too full for an allocation within its container's request, and waits. The tenant can
+//! forge it. So it only prompts a sample, and it counts only if that sample confirms it.
 
 use aliquot_crds::{GpuUuid, Mebibytes};
 
@@ -18,9 +18,10 @@ use crate::{
 const ABANDONED_AFTER: Duration = Duration::from_millis(750);
 /// A guard that still waits after the GPU has had room for this long is short of something else.
 const FAILING_DESPITE_ROOM_AFTER: Duration = Duration::from_secs(1);
-/// An older guard waits for 5 s. A spill gets this much of that, so that there is still time for an eviction.
+/// An older guard waits for 5 s. A spill may take only this long, so that there is still time for an eviction.
 const OLDER_GUARD_SPILL_DEADLINE: Duration = Duration::from_secs(2);
-/// Frameworks allocate in small steps, and each spill takes a round of samples. So one makes room for this much.
+/// Frameworks allocate in small steps, and each spill takes a round of samples. So one spill frees up to this much of
+/// the request.
 const ROOM_AHEAD: Mebibytes = Mebibytes(2048);
 
 /// Asks for a sample of each GPU on which the container has posted a request.
@@ -44,9 +45,11 @@ pub(super) fn on_posted(state: &mut State, id: &GrantId, hints: &Hints) {
     }
 }
 
-/// The requests that this sample bears out. `ledgers` were read after it, so they hold no request that it has met.
+/// Returns the reclaim requests that this sample confirms. `ledgers` were read after the sample, so no request in them
+/// is already counted as used memory.
 ///
-/// Also returns the wishes: requests beyond what is booked, from containers that may spill.
+/// The second list has the wishes. A wish is for memory beyond what is booked, and comes from a container that may
+/// spill. Nobody is evicted for one.
 pub(super) fn open_demands(
     state: &mut State,
     sample: &Sample,
@@ -114,7 +117,8 @@ pub(super) fn await_spill(state: &mut State, id: &GrantId, uuid: &GpuUuid, ahead
     container.on_mut(uuid).spill.room_ahead = Some((now, ahead));
 }
 
-/// Tells the guards that wait in vain to give up. One number declines a container's requests on all its GPUs.
+/// Declines the requests that cannot be met. A decline names no GPU, so it is held back while another of the
+/// container's requests may still be met.
 pub(super) fn answer(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hints)], hopeless: &[&GrantId]) {
     for (id, hints) in ledgers {
         let reclaim =

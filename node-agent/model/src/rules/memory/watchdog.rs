@@ -8,7 +8,8 @@ use crate::{
     values::{ContainerId, GrantId, Pid, Sample, Time},
 };
 
-/// The guard's count equals NVML's. This covers what a process inherits when the MPS server dies.
+/// The guard's count normally equals NVML's. The margin is for the memory that NVML charges to a client when the MPS
+/// server dies.
 const MARGIN: Mebibytes = Mebibytes(64);
 /// A container must be above its limit in every sample for this long, which takes at least two samples.
 const PERSISTENCE: Duration = Duration::from_millis(750);

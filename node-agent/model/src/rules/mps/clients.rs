@@ -110,7 +110,8 @@ fn note_bypasses(state: &mut State, id: &GrantId, container_id: &str, now: Time)
     }
 }
 
-/// A process cannot get over the loss of its server, and few exit on the error.
+/// A process cannot recover from the loss of its MPS server. Few programs exit on that error, so the container is
+/// stopped.
 fn stop_after_loss(state: &mut State, id: &GrantId, container_id: &str, now: Time) {
     if kills::stop_container(state, id, Reason::MpsLost, now) {
         let fault = &state.mps.status.fault;

@@ -23,7 +23,7 @@ const OLDEST_BRANCH: u32 = 555;
 const ADVICE: &str = "see the log of the node's aliquot-mps pod";
 
 pub(crate) fn plan_poll(state: &mut State, now: Time, plan: &mut Plan) {
-    // Until the runtime has named its containers, none may seem to need MPS.
+    // Until the runtime has listed its containers, the agent cannot know that MPS is not needed, so it says nothing.
     let needed = state.is_synchronized().then_some(state.mps.is_needed);
     let mps = &mut state.mps;
     let period = if mps.is_needed { PERIOD } else { IDLE_PERIOD };
@@ -62,7 +62,8 @@ pub(crate) fn readiness(state: &State) -> Verdict {
     match (state.record.settings.unwrap_or_default().mps, status.state) {
         (MpsSetting::Disabled, _) => Reason::MpsDisabled
             .because("MPS is turned off; use time-slicing, or set the chart's supportSmSharing to true"),
-        // The operator replaces the pod on seeing this, and no container can come in between.
+        // The operator replaces the MPS pod when it sees this reason. New sm-sharing containers are refused from now
+        // on, so none can start in between.
         (MpsSetting::Outdated, _) if state.is_synchronized() && !is_in_use() => Reason::MpsUpdating
             .because("the node's aliquot-mps pod is being replaced, which takes a few seconds"),
         _ if let Some(Driver { version, .. }) = old_driver => Reason::MpsUnsupported.because(format_args!(
@@ -83,7 +84,7 @@ pub(crate) fn admit(state: &State, terms: &Terms) -> Result<(), String> {
     if !verdict.reason.is_good() {
         return Err(format!("sm-sharing needs MPS, and {}", verdict.message));
     }
-    // This is for each GPU. The figure rose after CUDA 13.0, which is driver r580.
+    // MPS takes this many clients on each GPU. The number rose after CUDA 13.0, which is driver r580.
     let most = if state.gpus.driver.as_ref().and_then(Driver::branch) > Some(580) { 60 } else { 48 };
     match terms.gpus.iter().find(|gpu| places_taken(state, gpu) >= most) {
         Some(full) => {
@@ -93,7 +94,8 @@ pub(crate) fn admit(state: &State, terms: &Terms) -> Result<(), String> {
     }
 }
 
-/// A container with no process on its GPU is about to have one.
+/// Counts the MPS clients on a GPU. A container with no process there yet counts as one, since it is about to start
+/// one.
 fn places_taken(state: &State, gpu: &GpuUuid) -> usize {
     let sample = state.gpus.known.get(gpu).and_then(Gpu::sample);
     let sharing = state.held().filter(|(grant, _)| grant.is_under_mps());

@@ -41,7 +41,7 @@ fn can_be_freed_on_every_gpu(state: &State, amount: Mebibytes) -> bool {
 
 fn is_waiting_to_start(state: &State) -> bool {
     let has_container = || state.grants.values().any(Grant::is_under_mps);
-    // While MPS is failing, containers are refused before they exist.
+    // While MPS is failing, sm-sharing containers are refused, so only their pods show that it is needed.
     let has_bound_pod = || {
         let pods = state.pods.seen().into_iter().flat_map(BTreeMap::values).filter(|pod| !pod.has_ended);
         pods.flat_map(|pod| pod.fractions.values()).any(|fraction| fraction.mode == ComputeMode::SmSharing)

@@ -53,7 +53,8 @@ fn read_one(
             format!("the scheduler booked no {name}; turn on its feature gate DRAConsumableCapacity")
         })
     };
-    // A GPU offers only two numbers of seats, and the larger one has several spellings.
+    // The number of seats tells the mode. A time-sliced claim takes 1, and an sm-sharing claim takes 1000, which may
+    // also be written as 1k.
     let mode = if amount(SEATS)? == "1" { ComputeMode::TimeSlicing } else { ComputeMode::SmSharing };
     match (class_of(object, &result.request), mode) {
         (Some(dra::SM_SHARING_CLASS), ComputeMode::TimeSlicing) => anyhow::bail!(

@@ -65,7 +65,8 @@ pub(super) fn plan(
     if enforcement.driver {
         args.push(format!("--agent={}", paths.hook_socket.display()));
     }
-    // A client only connects to a socket there. Read-only, it cannot remove it from under its neighbours.
+    // A client only connects to a socket in the MPS folder. The mount is read-only, so that no container can remove the
+    // socket that its neighbours need.
     match mps {
         None => {}
         Some(MpsState::Unreported) => bind(paths.mps.path(), MPS_FOLDER, false),
@@ -129,8 +130,9 @@ fn set_variables(
     variables.into_iter().try_for_each(|(name, value)| set_variable(adjustment, container, name, value))?;
 
     let devices = terms.devices.join(",");
-    // Some webhooks hide the GPUs from every container with no nvidia.com/gpu, and may have the last word. If the
-    // runtime ever let their value win all the same, the hook would find no GPU and stop the container.
+    // Some webhooks hide the GPUs from every container with no nvidia.com/gpu, and their entry may come last. Ours is
+    // then appended after it. If the runtime still let their value win, the hook would find no GPU and stop the
+    // container.
     let is_hidden = matches!(values_of(container, VISIBLE_DEVICES).last(), Some("void" | "none" | ""));
     if is_hidden && is_cdi_name(&devices) {
         adjustment.append_env(&format!("{VISIBLE_DEVICES}={devices}"));
@@ -147,7 +149,7 @@ fn set_variable(
     value: Option<String>,
 ) -> anyhow::Result<()> {
     let present: Vec<_> = values_of(container, name).collect();
-    // One that we do not want cannot be removed, so it is emptied.
+    // NRI cannot remove a variable, so one that must not be set is emptied.
     let Some(value) = value.or_else(|| present.first().map(|_| String::new())) else { return Ok(()) };
     // The runtime replaces only the image's entry, and the pod's, which comes later, then wins.
     if let [_, .., last] = present[..] {

@@ -21,7 +21,8 @@ use crate::agent::{
     takeover,
 };
 
-/// The runtime is waiting for us meanwhile, and removes the cgroup next.
+/// How long to wait for the driver to release a stopped container's reservation. The runtime waits meanwhile, and then
+/// removes the cgroup.
 const RELEASE_DEADLINE: Duration = Duration::from_millis(100);
 
 pub(super) struct Connection<'a> {

@@ -13,7 +13,7 @@ const LIFETIMES: usize = 2000;
 const FRACTIONAL_IN_A_POD: usize = 10;
 /// The two kinds are compared at p99, which needs as many samples of each.
 const PLAIN_IN_A_POD: usize = 10;
-/// Lifetimes after which the allocator has seen every size of request.
+/// After this many container lifetimes the agent's allocator has seen every size, so its heap should stop growing.
 const WARM_UP: usize = 200;
 const RESTARTS: usize = 5;
 

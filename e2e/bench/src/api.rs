@@ -17,7 +17,7 @@ impl Api {
         Ok(self.0.request(Request::new(collection).get(name, &GetParams::default())?).await?)
     }
 
-    /// A counter of a Prometheus page, summed over the series that `counts`.
+    /// One of the API server's counters, summed over the series for which `counts` is true.
     pub(crate) async fn counter(&self, name: &str, counts: impl Fn(&str) -> bool) -> anyhow::Result<f64> {
         let page = self.0.request_text(Request::new("").get("metrics", &GetParams::default())?).await?;
         let series = page.lines().filter(|line| line.starts_with(name) && counts(line));
@@ -27,7 +27,7 @@ impl Api {
     pub(crate) async fn post(&self, collection: &str, object: &Value) -> anyhow::Result<Value> {
         let mut request =
             Request::new(collection).create(&PostParams::default(), object.to_string().into())?;
-        // An empty query is no part of a webhook's path.
+        // kube ends the URI with an empty query, which a call to a webhook does not have.
         *request.uri_mut() = collection.parse()?;
         Ok(self.0.request(request).await?)
     }

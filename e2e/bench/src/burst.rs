@@ -77,7 +77,7 @@ fn burst(table: &mut Table) -> anyhow::Result<(usize, u64)> {
     Ok((pods.len(), seconds))
 }
 
-/// What the machine needs for as many pods in any case.
+/// The baseline: the seconds that this machine needs to start as many pods without Aliquot.
 fn plain_burst(count: usize) -> anyhow::Result<u64> {
     let cluster = start_cluster()?;
     let plan = |number| cluster.pod(&format!("pod{number}")).with_nvidia_runtime().manifest().clone();
@@ -105,7 +105,7 @@ fn create_and_wait(
         let starting = || {
             cluster.kubectl("get pods --field-selector=spec.nodeName!=,status.phase!=Running --output=name")
         };
-        // The first look is cheap, and spares the busy machine the second.
+        // `starting` is cheap, so it goes first. It runs again in case more pods were placed meanwhile.
         if starting()?.is_empty() && is_all_placed()? && starting()?.is_empty() {
             let pods = items(cluster, "pods --field-selector=spec.nodeName!=")?;
             let latest_start = pods.iter().filter_map(started_at).max().context("no pod runs")?;
@@ -141,7 +141,7 @@ fn bookings(claims: &[Value]) -> anyhow::Result<BTreeMap<String, Vec<(u64, Strin
     Ok(gpus)
 }
 
-/// The MiB, and the seats, which tell the mode.
+/// A claim's memory in MiB, and its seats. The number of seats shows the mode.
 fn booking(amounts: &Value) -> anyhow::Result<(u64, String)> {
     let gibibytes: u64 = amounts["memory"].as_str().unwrap_or_default().trim_end_matches("Gi").parse()?;
     Ok((gibibytes * 1024, amounts["seats"].as_str().unwrap_or("1").into()))

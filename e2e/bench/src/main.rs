@@ -83,7 +83,7 @@ fn run() -> anyhow::Result<()> {
     table.conclude()
 }
 
-/// In milliseconds.
+/// The given percentile of `times`, in milliseconds.
 fn quantile(mut times: Vec<std::time::Duration>, percent: usize) -> f64 {
     times.sort();
     times[(times.len() * percent).div_ceil(100).max(1) - 1].as_secs_f64() * 1e3

@@ -43,7 +43,7 @@ pub(crate) fn run() -> anyhow::Result<()> {
     Ok(())
 }
 
-/// What the machine's scheduler alone makes an answer take.
+/// Times an echo between two threads. That is the part of an answer's delay that the kernel's scheduler causes.
 fn round_trip(mut echo: &UnixStream) -> io::Result<Duration> {
     let started = Instant::now();
     echo.write_all(&[0]).and_then(|()| echo.read_exact(&mut [0])).map(|()| started.elapsed())

@@ -20,7 +20,7 @@ use crate::{
 };
 
 const SIZES: [usize; 2] = [100, 1000];
-/// Longer than every period of the operator's.
+/// How long to watch an idle operator for writes. This is longer than its usual polling intervals.
 const QUIET: Duration = Duration::from_secs(25);
 const DEADLINE: Duration = Duration::from_mins(20);
 const CHANGES: usize = 300;
@@ -191,7 +191,8 @@ fn cpu_seconds(process: &Child) -> anyhow::Result<f64> {
     Ok(stat.split(' ').skip(13).take(2).map(str::parse::<f64>).sum::<Result<f64, _>>()? / 100.0)
 }
 
-/// Counts requests, not changes, once two seconds have passed without one.
+/// Waits for two seconds without a write, and then counts the write requests during [`QUIET`]. A request that changes
+/// nothing counts too.
 async fn quiet_writes(api: &Api) -> anyhow::Result<f64> {
     let writes = || {
         api.counter("apiserver_request_total", |series| {

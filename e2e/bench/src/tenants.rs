@@ -19,7 +19,7 @@ use crate::{
     quantile,
 };
 
-/// Admits a pod in each of these teams, over TLS on a kept connection, as the API server calls.
+/// Admits a pod in each of these teams, calling the webhook as the API server does: over one TLS connection.
 pub(crate) async fn time_reviews(
     uses_dra: bool,
     teams: impl Iterator<Item = usize>,

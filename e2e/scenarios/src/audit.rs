@@ -1,4 +1,4 @@
-//! Containers that the runtime starts without asking us.
+//! Containers that the runtime starts without asking the agent.
 
 use crate::shared::{Admin, Outcome, cluster};
 

@@ -1,4 +1,6 @@
-//! Proof before Ready, and the Driver back end. The r615 here is a simulation, written from NVIDIA's documents.
+//! The proof that a node must pass to be Ready, and the Driver back end.
+//!
+//! The r615 here is a simulation, written from NVIDIA's documents.
 
 use anyhow::ensure;
 use serde_json::json;
@@ -75,7 +77,7 @@ fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcom
     probe.take(&["alloc 2000"])?;
     cluster.on_node("rm /var/lib/aliquot/grants/*/grant.json")?;
     cluster.replace_daemon("aliquot-agent")?;
-    // The driver takes no limit below the use, so the use stands in for it until that has fallen.
+    // The driver ignores a limit below the current use. So the agent sets the limit to that use until it has fallen.
     pod.edit(&[("gpu-memory.limit", "1Gi")])?;
     wait_for_drivers_limit(&pod, 2518)?;
     probe.take(&["free"])?;

@@ -96,7 +96,7 @@ fn nobody_is_evicted_for_a_burst_for_a_lie_or_where_eviction_only_reports() -> O
     burst.ask("fill")?;
     assert_eq!(late.ask("alloc 2048")?, "refused", "beyond its request it gets only what is free");
 
-    // Claim number 100, for 4 GiB. The agent answers in the limits file.
+    // This forges reclaim request number 100, for 4 GiB, in the ledger. The agent answers in the limits file.
     let forge = r"printf '\144\0\0\0\0\0\0\0\0\0\0\0\1\0\0\0' | dd of=/run/aliquot/ledger bs=1 seek=24 conv=notrunc 2>&1";
     second.shell(&format!(
         "{forge}; until [ $(od -An -td8 -j32 -N8 /run/aliquot/limits) = 100 ]; do sleep 0.1; done"

@@ -1,4 +1,4 @@
-//! The hook's check, before a program starts, that its container really has the guard and the GPU.
+//! Before a program starts, the hook checks that its container really has the guard and the GPU.
 
 use testbed::{Cluster, Gpus, PodPlan, figure};
 

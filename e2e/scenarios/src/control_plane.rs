@@ -119,7 +119,7 @@ fn a_deleted_daemon_set_returns_and_a_new_operator_writes_nothing() -> Outcome {
     let before = versions()?;
     assert_eq!(before.split(' ').count(), 4, "two DaemonSets, the config and the GpuNode");
     cluster.replace_daemon("aliquot-operator")?;
-    // Once it has described a pod that is never placed, it has seen everything else as well.
+    // Once the new operator has written this pod's status, it has reconciled the older objects too.
     cluster.pod("never-placed").limit("100Gi").create()?.fraction("Unscheduled")?;
     assert_eq!(versions()?, before);
     Ok(())

@@ -90,7 +90,7 @@ fn the_mps_server_is_measured_on_each_gpu() -> Outcome {
         |mebibytes: u64| cluster.ask_driver(&json!({ "Change": { "mps_server_mebibytes": mebibytes } }));
     cluster.gpu_node_condition("MpsIdle")?;
     set_size(28)?;
-    // A figure lasts as long as its driver.
+    // The agent keeps the measured size until the driver changes, so a new version makes it measure again.
     with_driver(&cluster, "583.0.0", &[], Some("Guard"))?;
     let pod = under_mps(&cluster, "starts-the-server").start()?;
     until("each GPU has the server's size", || {

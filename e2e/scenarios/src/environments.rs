@@ -1,4 +1,4 @@
-//! One short life of an installation, on each of the other real programs that clusters have.
+//! Installs, uses and removes Aliquot on crun, containerd 1.7, Kubernetes 1.30 and Helm 3.
 
 use serde_json::Value;
 use testbed::{Cluster, Run, Variant, figure};

@@ -1,4 +1,4 @@
-//! A short run of random faults. `cargo xtask chaos` runs longer ones, and holds them to their times.
+//! A short run of random faults. `cargo xtask chaos` runs longer ones, and also checks how long recovery takes.
 
 use std::time::Duration;
 

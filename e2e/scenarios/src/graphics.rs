@@ -8,7 +8,7 @@ use crate::{
     time_shares::{slices, wait_for_slices},
 };
 
-/// All of the simulated driver's programs are one file, which goes by the name that it is run under.
+/// The simulated driver's programs are one binary, which picks a program by the name that it is run under.
 fn draw(pod: &Pod<'_>, api: &str) -> anyhow::Result<Session> {
     pod.shell("ln -sf /usr/bin/nvidia-smi /tmp/draw")?;
     let mut program = pod.session("/tmp/draw")?;
@@ -43,7 +43,7 @@ fn a_graphics_program_outlives_the_loss_of_mps_also_across_a_restart_of_the_agen
     client.wait_for_restarts(1)?;
     cluster.replace_daemon("aliquot-agent")?;
 
-    // This process is younger, so once the new agent has judged it, it has judged those that draw too.
+    // This process starts after the two that draw. Once the new agent has reported it, it has examined those too.
     let mut outsider = client.session("env CUDA_MPS_PIPE_DIRECTORY=/elsewhere probe shell")?;
     outsider.take(&["context"])?;
     client.granted("OutsideMps")?;

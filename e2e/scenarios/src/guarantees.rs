@@ -6,7 +6,7 @@ use testbed::{Cluster, until};
 
 use crate::shared::{Admin, Outcome, cluster};
 
-/// In percent of the last second, in the order in which the processes started.
+/// Waits until the busy processes had these percentages of the last second, in the order in which they started.
 pub(crate) fn wait_for_parts(cluster: &Cluster, gpu: u32, expected: &[u32]) -> Outcome {
     until(&format!("the processes have {expected:?} of the GPU's time"), || {
         let busy: Vec<(u32, u32)> =
@@ -58,7 +58,8 @@ fn a_limit_and_a_floor_hold_follow_edits_and_only_the_limit_outlasts_the_agent()
     wait_for_parts(&cluster, 0, &[20, 80])?;
     assert!(limited.metric("aliquot_container_compute_paused_seconds_total")? > Some(0.0));
 
-    // The turns expire. The two then run together within the first one's limit, and the second alone outside it.
+    // Without the agent, the floor expires and the limit stays. Both processes run for 60% of the time and split it
+    // evenly, and the second has the other 40% to itself.
     cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || wait_for_parts(&cluster, 0, &[30, 70]))?;
     wait_for_parts(&cluster, 0, &[20, 80])?;
     cluster.kubectl("label node node1 aliquot.dev/compute-guarantees-").map(drop)

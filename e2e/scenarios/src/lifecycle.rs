@@ -14,7 +14,7 @@ use crate::{
     shared::{Admin, Outcome, cluster, under_mps},
 };
 
-/// Keeps Jobs that may not fail coming while `work` runs, and returns how many there were.
+/// Runs one Job after another on four threads while `work` runs, and returns how many ran. Each must succeed.
 fn under_a_stream_of_jobs(cluster: &Cluster, work: impl FnOnce() -> Outcome) -> anyhow::Result<usize> {
     let is_over = AtomicBool::new(false);
     let stream = |lane: usize| {

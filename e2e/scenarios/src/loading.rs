@@ -32,7 +32,7 @@ fn linkage(library: &str) -> anyhow::Result<[Vec<String>; 3]> {
     Ok([exports, imports, needed.filter_map(|line| Some(line.split(['[', ']']).nth(1)?.into())).collect()])
 }
 
-/// With no other export, `dlsym`, `cuGetProcAddress` and every CUDA call are the system's own.
+/// Because the guard exports nothing else, it cannot intercept `dlsym`, `cuGetProcAddress` or any CUDA call.
 #[test]
 fn the_guard_exports_only_ioctl_and_names_no_library_and_no_version_of_glibc() -> Outcome {
     let [exports, imports, needed] = linkage("libaliquot_guard.so")?;
@@ -195,7 +195,7 @@ fn an_images_own_preloaded_libraries_still_load_and_it_needs_no_driver() -> Outc
 fn without_the_guard_on_the_node_creation_is_refused_and_running_containers_keep_theirs() -> Outcome {
     let cluster = cluster();
     let running = cluster.pod("has-guard").limit("1Gi").start()?;
-    // A folder in its place keeps the agent from putting it back. The spare folders have links to it.
+    // A folder with the guard's name keeps the agent from restoring it. The spare folders go too, as they link to it.
     cluster.on_node(
         "cd /var/lib/aliquot; until mkdir libaliquot_guard.so; do rm libaliquot_guard.so; done; rm -rf spare",
     )?;

@@ -1,4 +1,4 @@
-//! The budget under what programs do to it. A context takes 518 MiB.
+//! How the guard counts memory when programs race, fork, die and share it. A context takes 518 MiB.
 
 use anyhow::ensure;
 use testbed::{Pod, figure, until};
@@ -152,7 +152,7 @@ fn a_pod_gets_one_event_however_often_it_hits_its_cap() -> Outcome {
     for _ in 0..10 {
         pod.shell("probe hold 1; true")?;
     }
-    // Events are sent in order, so when this one has come, any that the refusals caused has too.
+    // Events are sent in order. Once the resize's Event has arrived, so has every Event about the refusals.
     pod.edit(&[("gpu-memory.limit", "2Gi")])?;
     pod.event("GpuMemoryResized")?;
     assert_eq!(pod.events("GpuMemoryLimitReached")?, [first]);

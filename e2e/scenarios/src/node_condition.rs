@@ -67,7 +67,7 @@ fn it_does_not_move_for_a_quick_restart_or_an_outage_of_the_api_server() -> Outc
         Ok(())
     });
     cluster.signal("api-server", "CONT").and(resigned)?;
-    // Once a leader has described a new pod, it has looked at the node too.
+    // Once a leader has written a new pod's status, it has reconciled the node too.
     until("a pod is admitted", || cluster.pod("after-outage").limit("1Gi").create())?.fraction("Enforced")?;
     assert_eq!(cluster.node_condition(Some("AgentReady"))?, before);
     Ok(())

@@ -1,4 +1,4 @@
-//! Nodes that are set up in other ways than the test cluster's.
+//! Nodes that are set up differently from the test cluster's.
 
 use serde_json::json;
 use testbed::Run;

@@ -64,7 +64,7 @@ fn kai_can_bind_a_pod_with_only_a_limit_because_admission_gives_it_a_request() -
 #[test]
 fn a_pod_gets_its_gpu_although_a_later_webhook_has_hidden_all() -> Outcome {
     let cluster = cluster();
-    // Without our webhook the variable reaches the node, as it does when another one has the last word.
+    // Without our webhook the variable reaches the node, as it does when another webhook adds it after ours has run.
     cluster.set_admission("enabled", false)?;
     let env = json!([{ "name": "NVIDIA_VISIBLE_DEVICES", "value": "void" }]);
     let pod = cluster.pod("hidden").request("1Gi").container("env", env).start()?;
@@ -85,7 +85,7 @@ fn the_same_manifest_can_be_sent_again() -> Outcome {
         cluster.kubectl("delete pod/again")?;
     }
 
-    // Kubernetes itself lets only a manifest that names its node replace a pod that has one.
+    // Kubernetes lets a manifest replace a scheduled pod only if the manifest names the same node.
     let manifest = json!({
         "apiVersion": "v1", "kind": "Pod",
         "metadata": { "name": "replaced", "annotations": { annotation_key("gpu-memory.limit"): "1Gi" } },

@@ -10,14 +10,14 @@ fn sms(count: u32) -> String {
     format!("count={count} used={count}")
 }
 
-/// A process that has run a kernel, and saw this many SMs.
+/// Starts a process that runs a kernel, and checks that it gets this many SMs.
 fn running_on(pod: &Pod<'_>, count: u32) -> anyhow::Result<Session> {
     let mut probe = pod.probe(&["context"])?;
     assert_eq!(probe.ask("sms")?, sms(count), "{}", pod.name);
     Ok(probe)
 }
 
-/// The pieces of each live process, in the order in which they started.
+/// The SM groups of each live process's last kernel, as bit masks, in the order in which the processes started.
 fn pieces(cluster: &Cluster) -> anyhow::Result<Vec<u64>> {
     let launches: Vec<(u32, u32, u64)> = serde_json::from_str(&cluster.ask_driver(&json!("Launches"))?)?;
     Ok(launches.into_iter().map(|launch| launch.2).collect())

@@ -126,7 +126,7 @@ fn the_quota_holds_exactly_for_100_pods_at_once_and_returns_from_one_that_was_ne
     let waiting = |name: &str| cluster.pod(name).limit("1Gi").spec("schedulerName", "nobody".into());
     let answers = create_at_once(&cluster, (0..100).map(|number| waiting(&format!("burst{number}"))))?;
     let count = |text| answers.iter().filter(|answer| answer.contains(text)).count();
-    // A request that a busy machine lets time out may hold its reservation, so only those can make up a shortfall.
+    // On a busy machine a request can time out and still hold its reservation, so fewer than 37 pods may be created.
     let (created, refused) = (count("201 Created"), count("so 0 is left"));
     assert!(
         created <= 37 && refused <= 63 && refused > 0,

@@ -23,7 +23,7 @@ static IDLE: Mutex<Vec<Installation>> = Mutex::new(vec![]);
 static STARTED: AtomicU32 = AtomicU32::new(0);
 
 thread_local! {
-    /// What this thread's test has let go of. If the test panics, these end with the thread.
+    /// The clusters that this thread's test has finished with. If the test panics, they end with the thread.
     static RELEASED: RefCell<Vec<Installation>> = const { RefCell::new(vec![]) };
     /// The scheduler that this thread's test runs under.
     static SCHEDULER: Cell<Scheduler> = const { Cell::new(Scheduler::Kai) };

@@ -8,7 +8,7 @@ use crate::{
     shared::{Admin, Outcome, cluster},
 };
 
-/// It names the agent's node, as the token in the agent's pod does.
+/// A token that is bound to the agent's pod. Like the agent's own token, it names the pod's node.
 pub(crate) fn agents_token(cluster: &Cluster) -> anyhow::Result<String> {
     let agent = cluster.daemon_pod("aliquot-agent")?["metadata"]["name"].take();
     cluster.kubectl(&format!(

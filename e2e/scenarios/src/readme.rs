@@ -1,4 +1,4 @@
-//! The README's commands as they are written, with a real registry, on a cluster with a managed one's admission rules.
+//! The README's commands as they are written, with a real registry, under the admission rules of a managed cluster.
 
 use anyhow::Context;
 use testbed::{Cluster, PROBE_IMAGE, Packages, Source, Variant, until};

@@ -88,7 +88,7 @@ fn a_higher_request_and_a_new_container_wait_for_unbooked_room_and_their_fractio
     assert_eq!(fraction["status"]["conditions"][1]["reason"], "NotAsAsked");
     wait_for_total(&pod, 4096)?;
 
-    // This is what a placement looks like that raced with a raise.
+    // This imitates a scheduler that placed a pod before it saw the higher request.
     let late = cluster.pod("double-booked").limit("10Gi").bound_to(&pod.gpus()?).create_as_binder()?;
     let refusal = late.fraction("CreationRefused")?["status"]["conditions"][0]["message"].to_string();
     assert!(refusal.contains(&pod.gpu_uuid()?) && refusal.contains("unbooked"), "{refusal}");

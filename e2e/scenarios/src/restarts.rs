@@ -57,7 +57,7 @@ fn a_new_agent_meets_a_request_before_the_runtime_has_synchronized_with_it() -> 
     let burster = cluster.pod("burster").request("1Gi").limit("80Gi").start()?;
     let (mut requester, burst) = (guaranteed.probe(&["create 2"])?, burster.probe(&["create 75000"])?);
 
-    // The runtime holds back Synchronize while any pod is stopping. Hiding its socket has that effect at will.
+    // The runtime holds back Synchronize while any pod is stopping. Hiding its socket has the same effect.
     cluster.on_node("mv /run/nri/nri.sock /run/nri/hidden.sock")?;
     cluster.signal_process(cluster.agent_process()?.pid, "KILL")?;
     cluster.gpu_node_condition("NriUnavailable")?;
@@ -95,7 +95,7 @@ fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
 
     set_faults(&cluster, &["NvmlStalls"])?;
     cluster.signal("api-server", "STOP")?;
-    // The length of the fault, not a wait for anything: by its end every task of the agent has run into it.
+    // This sleep sets the length of the fault. It is long enough for every task of the agent to run into the stall.
     std::thread::sleep(std::time::Duration::from_secs(10));
     // The kubelet restarts a container with or without an API server.
     let second_run = cluster.on_node(&format!("kill {pid}")).and_then(|_| {

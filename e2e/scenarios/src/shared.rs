@@ -50,7 +50,7 @@ pub(crate) trait Admin {
     fn set_toolkit(&self, settings: &Value) -> Outcome;
     /// Turns `enabled` or `gate` off or on, more quickly than Helm would.
     fn set_admission(&self, switch: &str, on: bool) -> Outcome;
-    /// Runs `work` while the first process of a pod is stopped.
+    /// Runs `work` while the first process of a pod is paused with SIGSTOP.
     fn while_frozen<T>(&self, pod: &Value, work: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T>;
 }
 

@@ -64,7 +64,7 @@ fn where_a_round_trip_loses_data_eviction_applies_and_everyone_is_told() -> Outc
         Ok(())
     })?;
 
-    // Another driver gets a trial of its own, and this branch has the oldest layouts.
+    // The agent tries spilling again on each new driver. r535 is here because it has the oldest `ioctl` layouts.
     for version in ["535.261.03", "580.0.0"] {
         with_driver(&cluster, version, &[], Some("Guard"))?;
         cluster.gpu_node_condition("SpillProved")?;

@@ -19,7 +19,7 @@ const HOLDER: &str = r#"
             int file = open(paths[i], O_RDONLY);
             struct flock everything = { .l_type = F_RDLCK };
             if (fcntl(file, F_OFD_SETLK, &everything) || flock(file, LOCK_EX)) return 1;
-            /* The kernel refuses this lease while the agent has the file open for writing, which is as good. */
+            /* This fails while the agent has the file open for writing. Then no lease can block the agent. */
             fcntl(file, F_SETLEASE, F_RDLCK);
         }
         puts("held");

@@ -1,4 +1,4 @@
-//! What a user learns who has only a role in their own namespace.
+//! What users can see and do with only a role in their own namespace.
 
 use serde_json::json;
 use testbed::{Run, until};

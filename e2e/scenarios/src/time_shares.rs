@@ -6,7 +6,7 @@ use testbed::{Cluster, until};
 
 use crate::shared::{Admin, Outcome, cluster};
 
-/// In microseconds, in the order in which their processes started.
+/// The time slice of each context in microseconds, in the order in which their processes started.
 pub(crate) fn slices(cluster: &Cluster) -> anyhow::Result<Vec<u64>> {
     let contexts: Vec<(u32, u32, u64)> = serde_json::from_str(&cluster.ask_driver(&json!("Slices"))?)?;
     Ok(contexts.into_iter().map(|context| context.2).collect())

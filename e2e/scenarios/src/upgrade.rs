@@ -106,7 +106,7 @@ fn with_new_features_in_use(cluster: &Cluster, roll_back: impl FnOnce() -> Outco
     Ok(())
 }
 
-/// A cluster with the last release Ready on it, unless the test must be skipped.
+/// Starts a cluster with the last release Ready on it. Returns `None` if that release was not built.
 fn with_the_last_release(name: &str) -> anyhow::Result<Option<Cluster>> {
     let released = match Released::find() {
         Ok(released) => released,

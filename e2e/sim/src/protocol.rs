@@ -32,7 +32,7 @@ pub enum Request {
     Drawing,
     /// Sets a cgroup's (soft, hard) limit if `set` is given. Answered with its (soft, hard, used), or NVML's error.
     Limits { gpu: u32, cgroup: String, set: Option<(u64, u64)> },
-    /// Answered with the soft limits of all cgroups together, those that no longer exist included.
+    /// Answered with the sum of the soft limits of all cgroups, including cgroups that no longer exist.
     Reserved,
     /// Answered with the PIDs of the processes that have host memory mapped into a CUDA context.
     Spilled,

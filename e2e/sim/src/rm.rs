@@ -161,13 +161,13 @@ impl Client {
         self.alloc(device.handle, CHANNEL_GROUP_CLASS, &mut structure(20, &[(12, GRAPHICS_ENGINE)]))
     }
 
-    /// `parent` is a channel. A graphics program here leaves that out, and gives its group.
+    /// `parent` is normally a channel. The simulated graphics program makes no channels, and passes its channel group.
     pub fn alloc_engine(&mut self, parent: u32, class: u32) -> Result<u32, Status> {
         self.alloc(parent, class, &mut [])
     }
 
-    /// Ends a context's start: a doorbell, pinned memory, a channel that computes in `group`, one that copies, and an
-    /// event. Returns the objects that are not the group's own.
+    /// Makes the last objects of a new context: a doorbell, pinned memory, a compute channel in `group`, a copy channel
+    /// and an event. Returns those that the caller must free, because freeing `group` does not free them.
     pub fn start_channels(&mut self, device: Device, group: u32) -> Result<[u32; 3], Status> {
         let (doorbell, pinned) = (self.alloc(device.subdevice, DOORBELL_CLASS, &mut [])?, self.pin(device)?);
         let channel = self.alloc(group, CHANNEL_CLASS, &mut [0; 92])?;

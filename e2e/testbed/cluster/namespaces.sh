@@ -14,7 +14,7 @@ unshare --pid --fork --net --mount --uts --ipc sh -c '
     exit
 ' init "$cgroup"
 
-# What entered the cluster from outside takes a moment to see that it has ended.
+# Commands that entered the cluster from outside take a moment to exit, and keep its cgroups busy until then.
 for _ in $(seq 600); do
     find "$cgroup" -depth -type d -delete 2>/dev/null && break
     sleep 0.05

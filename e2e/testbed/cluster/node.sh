@@ -23,7 +23,7 @@ rm -rf /etc/resolv.conf /etc/machine-id /etc/cdi /etc/cni /etc/containerd /etc/n
 echo "nameserver 127.0.0.1" >/etc/resolv.conf
 tr -d - </proc/sys/kernel/random/uuid >/etc/machine-id
 cp -r "node$1/etc/." /etc
-# That added the libraries of the fetched programs to ld.so.conf.
+# The copy added the fetched programs' libraries to ld.so.conf.d, so the cache must be rebuilt.
 /sbin/ldconfig -X
 
 umount --recursive /sys/fs/cgroup
@@ -42,7 +42,7 @@ kernel/panic_on_oops 1
 vm/overcommit_memory 1
 vm/panic_on_oom 0
 SETTINGS
-# A pod in a user namespace may mount procfs only if one is in full view somewhere.
+# The kernel lets a pod in a user namespace mount procfs only if some procfs mount has no file covered.
 mount -t proc proc /run/node/proc
 
 # The mounts became private with the namespace, so sharing them now reaches nothing outside it.

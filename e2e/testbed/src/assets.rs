@@ -18,9 +18,10 @@ use crate::{
 };
 
 pub const PROBE_IMAGE: &str = "aliquot.local/probe:dev";
-/// Empty but for links into /usr, for pods that mount the machine's own programs there.
+/// An image that holds only links into /usr. It is for pods that mount the machine's own /usr.
 pub const HOST_IMAGE: &str = "aliquot.local/host:dev";
-/// In the probe's image. It makes the `ioctl` system call itself, so a program that preloads it goes round the guard.
+/// A library in the probe's image. It makes the `ioctl` system call itself, so a program that preloads it goes round
+/// the guard.
 pub const UNGUARDING_LIBRARY: &str = "/usr/lib/unguarded.so";
 pub(crate) const PAUSE_IMAGE: &str = "aliquot.local/pause:dev";
 
@@ -62,7 +63,7 @@ impl Assets {
         Self(folder)
     }
 
-    /// What the last [`Assets::build`] left.
+    /// The folder under target/ that the test commands build into.
     pub fn in_workspace() -> Self {
         Self(workspace().join("target/testbed"))
     }
@@ -110,7 +111,7 @@ impl Assets {
         &self.0
     }
 
-    /// The caller's PATH, behind the programs in `first` and those that every cluster has.
+    /// A PATH that has the folder `first`, then the programs that every cluster has, and then the caller's own PATH.
     pub(crate) fn search_path(&self, first: PathBuf) -> OsString {
         let mut path = first.into_os_string();
         path.extend([

@@ -22,8 +22,8 @@ impl Estimate {
     }
 }
 
-/// How many values the interval leaves out at each end. Each value is below the true median as often as a coin shows
-/// heads, so this is the largest number of heads that `count` tosses stay within at most 2.5% of the time.
+/// How many values the interval leaves out at each end, by the sign test. The number of values below the true median is
+/// binomial with p = 0.5. This returns the largest k for which the chance of k or fewer is at most 2.5%.
 fn left_outside(count: u32) -> usize {
     let chances = (0..count).scan((0.5_f64.powf(count.into()), 0.0), |(exactly, at_most), heads| {
         *at_most += *exactly;

@@ -26,7 +26,7 @@ pub enum Source {
 /// Programs that come together.
 pub(crate) struct Tool {
     pub(crate) programs: &'static [&'static str],
-    /// What makes the first program print its version, and the oldest that will do.
+    /// The arguments that make the first program print its version, and the oldest version that will do.
     version: (&'static [&'static str], (u32, u32)),
     source: Source,
 }
@@ -70,7 +70,7 @@ pub(crate) const CLUSTER_TOOLS: [Tool; 10] = [
         version: (&[], (1, 1)),
         source: Source::Debian("forky", &["containernetworking-plugins"]),
     },
-    // Images are built from it, so one on PATH, which may not be static, never counts.
+    // The images need a static busybox, and one on PATH may not be static. So no version on PATH is accepted.
     Tool {
         programs: &["busybox"],
         version: (&[], (u32::MAX, 0)),
@@ -122,7 +122,7 @@ impl Packages {
         Self(crate::workspace().join("target/packages"))
     }
 
-    /// A single program, of any version if it is on PATH.
+    /// Finds a program on PATH, whatever its version, or else fetches it.
     pub fn program(&self, name: &str, source: Source) -> anyhow::Result<PathBuf> {
         find_program(name).map_or_else(|| locate(&self.unpacked(source)?, name), Ok)
     }

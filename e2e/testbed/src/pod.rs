@@ -1,4 +1,4 @@
-//! The questions that tests ask of a tenant: a pod of one container named `main`.
+//! Inspects, edits and waits for a test pod. Its container is named `main`.
 
 use std::{process::Command, str::FromStr};
 
@@ -8,7 +8,7 @@ use serde_json::Value;
 use crate::{Cluster, Run, until};
 
 pub(crate) const SHARE_KEY: &str = "compute.aliquot.dev/main";
-/// Where the reclaim requests lie in the ledger, as options of `od`. Running containers keep this from changing.
+/// The offset and size of the reclaim requests in the ledger, as options of `od`. Every release must keep that layout.
 const RECLAIM_REQUESTS: &str = "-j590128 -N1024";
 
 /// Deleted when dropped.
@@ -145,7 +145,7 @@ impl Pod<'_> {
         })
     }
 
-    /// `kubectl exec`, up to the command.
+    /// A `kubectl exec` in this pod. The caller adds the command.
     pub fn exec(&self) -> Command {
         let mut command = self.cluster.command("kubectl");
         command.args(["exec", "--stdin", &self.name, "--"]);
@@ -204,7 +204,7 @@ impl Pod<'_> {
             .context("the pod has no container")
     }
 
-    /// The value of the devices annotation, or the same for the GPUs that were allocated to its first claim.
+    /// Its GPUs, separated by commas. They come from its first claim, or else from the devices annotation.
     pub fn gpus(&self) -> anyhow::Result<String> {
         let pod = self.object()?;
         if let Some(claim) = pod["status"]["resourceClaimStatuses"][0]["resourceClaimName"].as_str() {
@@ -241,7 +241,7 @@ impl Pod<'_> {
 
 impl Drop for Pod<'_> {
     fn drop(&mut self) {
-        // Waiting returns the pod's booking before the next test asks for it.
+        // This waits for the deletion, so that the pod's booking is free for the next pod.
         _ = self.cluster.kubectl(&format!("delete pod {} --ignore-not-found --timeout=60s", self.name));
     }
 }

@@ -1,4 +1,4 @@
-//! A tenant that is yet to be created.
+//! A builder for test pods.
 
 use serde_json::{Value, json};
 
@@ -15,7 +15,7 @@ pub struct PodPlan<'a> {
 }
 
 impl Cluster {
-    /// A pod that runs the probe's image and does nothing yet. It is for KAI if the cluster has that.
+    /// Plans an idle pod with the probe's image. It names KAI as its scheduler if the cluster has KAI.
     pub fn pod(&self, name: &str) -> PodPlan<'_> {
         let manifest = json!({
             "apiVersion": "v1",
@@ -63,7 +63,7 @@ impl<'a> PodPlan<'a> {
         self.annotate("compute-class.aliquot.dev/main", "latency")
     }
 
-    /// Lets it spill under this limit on ordinary memory. It requests next to none, so that any number fit a node.
+    /// Lets it spill, with this limit on host memory. It requests only 1Mi, so that many such pods fit on a node.
     #[must_use]
     pub fn spilling(self, memory_limit: &str) -> Self {
         let resources = json!({ "requests": { "memory": "1Mi" }, "limits": { "memory": memory_limit } });
@@ -76,7 +76,7 @@ impl<'a> PodPlan<'a> {
         self
     }
 
-    /// For a pod to which no admission would give it.
+    /// Sets NVIDIA's runtime class. A pod needs this if no admission step adds the class for it.
     #[must_use]
     pub fn with_nvidia_runtime(self) -> Self {
         self.spec("runtimeClassName", "nvidia".into())

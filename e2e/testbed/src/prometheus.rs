@@ -13,7 +13,7 @@ use crate::{Cluster, Packages, Run, Source, until};
 /// Stopped, and emptied, when dropped.
 pub struct Prometheus<'a>(pub &'a Cluster);
 
-/// The tools make fewer and larger blocks with this, which is much faster.
+/// With this flag, promtool writes a few large blocks, which is much faster than many small ones.
 const LARGE_BLOCKS: &str = "--max-block-duration=2000h";
 const DATA: &str = "prometheus-data";
 
@@ -49,7 +49,7 @@ impl Prometheus<'_> {
         self.0.command(Self::program("promtool")?).args(["query", "instant", &url, expression]).read()
     }
 
-    /// Stores what `write` gives, which is lines of a series, a value and a time in seconds.
+    /// Stores the samples that `write` prints. Each line has a series, a value and a time in seconds.
     pub fn import(&self, write: impl FnOnce(&mut dyn Write) -> std::io::Result<()>) -> anyhow::Result<()> {
         let path = self.0.folder().join("history.txt");
         let mut file = BufWriter::new(File::create(&path)?);

@@ -10,7 +10,7 @@ use crate::{Run, cargo, workspace};
 
 const COMMIT: &str = "ad53f71";
 const IMAGE_NAME: &str = "aliquot.local/aliquot:0.1.0";
-/// The large crates that the current build cannot use again. Optimizing them would take minutes.
+/// The large crates that this build cannot share with the current one. They are not optimized, which saves minutes.
 const UNSHARED: [&str; 6] =
     ["aliquot-operator", "aliquot-node", "aliquot-crds", "k8s-openapi", "kube-client", "kube-core"];
 
@@ -29,8 +29,8 @@ impl Released {
         Err(format!("commit {COMMIT} was not built, as this copy of the source has no git history with it"))
     }
 
-    /// Builds it once, if the history has it. Its programs share the target folder, so that dependencies compile once,
-    /// and so must come before the build of the current programs.
+    /// Builds it once, if the git history has it. Call this before building the current programs: both builds use the
+    /// same target folder, so that dependencies compile once, and the later build replaces the programs there.
     pub fn build() -> anyhow::Result<()> {
         let git = |arguments: &[&str]| Command::new("git").args(arguments).current_dir(workspace()).read();
         if Self::find().is_ok() || git(&["cat-file", "commit", COMMIT]).is_err() {

@@ -31,7 +31,7 @@ impl Pod<'_> {
         Ok(Session { kubectl, answers })
     }
 
-    /// A `probe shell` that has taken these steps.
+    /// Starts a `probe shell`, and has it take these steps.
     pub fn probe(&self, steps: &[&str]) -> anyhow::Result<Session> {
         let mut session = self.session("probe shell")?;
         session.take(steps).map(|()| session)

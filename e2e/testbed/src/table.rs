@@ -1,4 +1,4 @@
-//! What was measured, beside what was wanted.
+//! The table of measurements and goals that benchmarks and hardware checks print.
 
 use std::fmt;
 

@@ -8,7 +8,7 @@ use std::{
 
 use testbed::{Packages, Released, Run, Source, cargo, workspace};
 
-/// In the name of every test whose cluster has no KAI.
+/// Every test that takes a kube-scheduler cluster from the pool has this in its name.
 const STOCK_SCHEDULER: &str = "stock_scheduler";
 
 pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
@@ -31,7 +31,7 @@ pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
     if !filters.is_empty() {
         return step("cluster tests", cluster_tests().args(filters));
     }
-    // In one run, each thread would keep a cluster for each scheduler.
+    // There are two runs because in a single one, each thread would keep two clusters alive: one for each scheduler.
     step("cluster tests under the stock scheduler", cluster_tests().arg(STOCK_SCHEDULER))?;
     step("the other cluster tests", cluster_tests().args(["--skip", STOCK_SCHEDULER]))
 }
@@ -68,7 +68,7 @@ fn lint() -> anyhow::Result<()> {
     )
 }
 
-/// It builds the last commit as a user's `cargo install` would, but without optimizing, which takes minutes.
+/// Builds the last commit's plugin as a user's `cargo install` would. It is a debug build, to save minutes.
 fn install_plugin_from_git() -> anyhow::Result<()> {
     let root = workspace().join("target/installed");
     let mut install = cargo("install --debug --locked --force kubectl-aliquot --git");

@@ -12,7 +12,7 @@ use testbed::{Assets, Run, workspace};
 
 const LARGEST_ARCHIVE: u64 = 50_000_000;
 
-/// Fetched programs, which take minutes to compress and seldom change.
+/// The fetched programs, by archive. They take minutes to compress, so an archive is made again only if one is newer.
 const FETCHED: [(&str, &[&str]); 5] = [
     ("api-server", &["etcd", "kube-apiserver"]),
     ("controllers", &["kube-controller-manager", "kube-scheduler"]),

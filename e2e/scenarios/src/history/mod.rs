@@ -51,7 +51,7 @@ fn check_totals(cluster: &Cluster) -> Outcome {
     let keys: [(_, month::Key); 3] = [
         ("namespace", |namespace, _, _| format!("{namespace}/")),
         ("workload", |namespace, workload, _| format!("{namespace}/{workload}")),
-        // A pod that lives for a few scrapes is known only to within one.
+        // A batch pod lives for only a few scrapes, so its own total is too coarse to check. They are checked as a sum.
         (
             "pod",
             |namespace, _, pod| {

@@ -81,7 +81,7 @@ pub(super) fn spans() -> Vec<Span> {
     spans
 }
 
-/// GiB-hours booked and used, GPU-hours computed, and whole GPU-hours, by a key of each span's labels.
+/// GiB-hours booked and used, GPU-hours computed, and whole GPU-hours, for each group that `key` names.
 pub(super) fn totals(key: Key) -> BTreeMap<String, [f64; 4]> {
     let mut totals = BTreeMap::<_, [f64; 4]>::new();
     for span in spans() {
@@ -96,7 +96,7 @@ pub(super) fn totals(key: Key) -> BTreeMap<String, [f64; 4]> {
 }
 
 /// Writes each scrape. `start` is the month's beginning, in seconds since 1970. The scrapes go on for an hour after
-/// its end, so that the time that the test takes is no gap.
+/// its end, so that the test's own running time does not show as a gap.
 pub(super) fn write(file: &mut dyn Write, start: u64) -> std::io::Result<()> {
     let (spans, gibibyte) = (spans(), f64::from(1 << 30));
     for offset in (0..30 * DAY + HOUR).step_by(SCRAPE_INTERVAL).filter(|offset| !OUTAGE.contains(offset)) {

@@ -1,4 +1,4 @@
-//! The calls that allocate, share and copy memory. Only what `cuMemAlloc` gives is mapped, and can hold data.
+//! The calls that allocate, share and copy memory. Only memory from `cuMemAlloc` is mapped and can hold data.
 
 use std::{
     ffi::{c_int, c_uint},

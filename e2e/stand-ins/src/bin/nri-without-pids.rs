@@ -61,7 +61,7 @@ fn pass_calls(mut runtime: &UnixStream, mut plugin: &UnixStream) -> io::Result<(
     }
 }
 
-/// Zeroes a number in a protobuf message. It keeps its length, so the lengths around it stay right.
+/// Zeroes a number in a protobuf message. The varint keeps its length, so the enclosing lengths stay right.
 fn zero(mut message: &mut [u8], path: &[usize]) -> Option<()> {
     loop {
         let (key, rest) = split_varint(message)?;

@@ -15,7 +15,7 @@ const CDI_SPEC: &str = "/etc/cdi/nvidia.json";
 const SETTINGS: &str = "/etc/nvidia-toolkit.json";
 /// Marks a node whose runtime was built without eBPF, as conda-forge's crun is. Simulated GPUs need no device rules.
 const NO_DEVICE_RULES: &str = "/etc/no-device-rules";
-/// The toolkit makes a spec for these devices on the spot, so they need none of their kind on the node.
+/// The toolkit generates a CDI spec for these devices on demand, so the kind of the node's own spec does not matter.
 const AUTOMATIC_PREFIX: &str = "runtime.nvidia.com/gpu=";
 const MOUNT_FOLDER: &str = "/var/run/nvidia-container-devices/";
 
@@ -63,7 +63,8 @@ fn is_for_management(spec: &Value, settings: &Value) -> bool {
             .contains(&annotations["io.kubernetes.cri.sandbox-namespace"])
 }
 
-/// Mounts come first. The last entry of the variable counts next, unless the toolkit is hardened against it.
+/// Devices that are named in mounts win. Otherwise the last `NVIDIA_VISIBLE_DEVICES` counts, unless the toolkit is set
+/// to ignore that variable in unprivileged containers.
 fn requested_devices(spec: &Value, settings: &Value) -> Vec<String> {
     let mounted = list(&spec["mounts"]).iter().filter(|mount| mount["source"] == "/dev/null");
     let mounted = mounted.filter_map(|mount| mount["destination"].as_str()?.strip_prefix(MOUNT_FOLDER));

@@ -91,7 +91,7 @@ fn start_api_server(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
         "--authorization-mode=Node,RBAC",
         "--enable-admission-plugins=NodeRestriction,OwnerReferencesPermissionEnforcement",
         "--allow-privileged",
-        // Otherwise open watches hold up its end for a minute.
+        // Without this, open watches delay its shutdown by a minute.
         "--shutdown-send-retry-after",
         "--service-account-issuer=https://kubernetes.default.svc",
         "--service-account-key-file=cluster.crt",
@@ -111,7 +111,8 @@ fn start_api_server(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
     until("the API server is ready", || cluster.kubectl("get --raw=/readyz")).map(drop)
 }
 
-/// Without them, KAI's stand-in changes no pod at admission, and each pod must name its runtime class.
+/// KAI's stand-in changes pods through a `MutatingAdmissionPolicy`, which Kubernetes 1.30 lacks. There, each pod must
+/// name its own runtime class.
 fn has_mutating_policies(plan: &Plan) -> bool {
     plan.scheduler.has_kai() && plan.variant != Some(Variant::Kubernetes1_30)
 }

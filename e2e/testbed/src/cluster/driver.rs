@@ -1,4 +1,4 @@
-//! Questions and orders for a node's simulated driver.
+//! Requests that read or change a node's simulated driver.
 
 use std::{
     io::{BufReader, Write},

@@ -1,4 +1,4 @@
-//! A running cluster: its life, and the ways into it.
+//! Starts and stops a cluster, and runs commands inside it.
 //!
 //! All of it lives in one private PID namespace. The control plane and each node have their own network and mounts.
 
@@ -45,7 +45,7 @@ pub struct Cluster {
     scheduler: Scheduler,
     /// The PID, outside the cluster, of its first process.
     init: String,
-    /// The cluster ends when this closes.
+    /// The standard input of the first process. The cluster ends when this closes.
     lifeline: Option<ChildStdin>,
 }
 
@@ -209,7 +209,7 @@ impl Cluster {
         fs::create_dir_all(cgroup.join("control"))
             .with_context(|| format!("cannot make {}: {advice}", cgroup.display()))?;
 
-        // In a session of its own, Ctrl-C does not reach it, so it lives to tidy up.
+        // The script gets a session of its own, so that it survives Ctrl-C and can remove the cgroups.
         let mut keeper = Command::new("setsid");
         keeper.args(["--fork", "sh", "-c", NAMESPACES, "namespaces.sh"]).arg(&cgroup).process_group(0);
         let log = folder.join("logs/namespaces.log");
@@ -225,7 +225,8 @@ impl Cluster {
         Ok(Self { assets, folder: folder.into(), cgroup, scheduler, init, lifeline })
     }
 
-    /// Joins one of the cluster's cgroups and the control plane's namespaces, then runs the arguments still to come.
+    /// A command prefix that joins one of the cluster's cgroups and the control plane's namespaces. The caller adds the
+    /// program to run.
     fn enter(&self, cgroup: &str, directory: &Path) -> Command {
         let mut command = Command::new("sh");
         command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "TERM"));

@@ -28,7 +28,7 @@ pub(super) fn start(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::Resu
             .read()?;
     }
 
-    // Both call iptables, which finds its extensions this way if it was fetched.
+    // The kubelet and kube-proxy call iptables. A fetched iptables needs this variable to find its extensions.
     let mut env = vec!["env".into()];
     env.extend(
         cluster
@@ -61,7 +61,7 @@ pub(super) fn start_containerd(cluster: &Cluster, number: u32) -> anyhow::Result
 fn make_namespaces(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::Result<()> {
     let name = format!("node{number}");
     fs::create_dir_all(cluster.cgroup.join(&name).join("system"))?;
-    // The cgroup namespace is rooted where its first process is.
+    // The process starts in the node's cgroup, so that this cgroup becomes the root of the new cgroup namespace.
     let mut setsid = cluster.enter(&name, &cluster.folder);
     setsid.arg("setsid");
     Cluster::detach(
@@ -70,7 +70,7 @@ fn make_namespaces(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::Resul
         &["unshare", "--net", "--mount", "--uts", "--ipc", "--cgroup", "sleep", "infinity"],
     )?;
     let holder = fs::read_to_string(cluster.folder.join(format!("{name}.pid")))?.trim().to_owned();
-    // Until then, "the node's" namespaces would still be the control plane's.
+    // The process stays in the control plane's namespaces until `unshare` has started `sleep`.
     until("the node has its namespaces", || {
         let program = fs::read_to_string(format!("/proc/{}/root/proc/{holder}/comm", cluster.init))?;
         ensure!(program.trim() == "sleep", "their holder is still {program}");
@@ -104,7 +104,7 @@ fn write_runtime_config(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::
         cluster.write(&etc("no-device-rules"), &"")?;
     }
     cluster.write(&etc("ld.so.conf.d/testbed.conf"), &cluster.assets.path("lib").display())?;
-    // Without the device plugin its spec is gone, and only the one that the toolkit can keep is left.
+    // A DRA node has no device plugin, so its CDI spec is the one that NVIDIA's toolkit writes.
     let kind = if plan.scheduler.uses_dra_on(number) {
         "nvidia.com/gpu"
     } else {

@@ -1,4 +1,4 @@
-//! The cluster's processes: its own programs by name, and any other through its /proc.
+//! Starts and stops the cluster's daemons by name, and inspects any of its processes through /proc.
 
 use std::{
     fs,
@@ -12,9 +12,9 @@ use anyhow::ensure;
 use super::Cluster;
 use crate::{Run, until};
 
-/// One that has gone reads as empty.
+/// A process in the cluster. Once it has exited, its files read as empty.
 pub struct Process {
-    /// Inside the cluster.
+    /// The PID in the cluster's own PID namespace.
     pub pid: u32,
     folder: PathBuf,
 }
@@ -28,7 +28,7 @@ impl Cluster {
     }
 
     pub(super) fn detach(mut setsid: Command, name: &str, words: &[&str]) -> anyhow::Result<()> {
-        // The output closes only once the PID is on record, and `read` waits for that.
+        // The script writes the PID file before it closes its output, so the file exists when `read` returns.
         let script = r#"echo $$ >"$0.pid"; exec "$@" </dev/null >>"logs/$0.log" 2>&1"#;
         setsid.args(["--fork", "sh", "-c", script, name]).args(words).read().map(drop)
     }
@@ -70,7 +70,7 @@ impl Cluster {
         Ok(pids.map(|pid| self.process(pid)).collect())
     }
 
-    /// The way from outside the cluster to a path on a node.
+    /// Translates a path on a node into one that works outside the cluster.
     pub fn on_node_path(&self, node: u32, path: &str) -> anyhow::Result<PathBuf> {
         Ok(self.process(self.pid_of(&format!("node{node}"))?).folder.join(format!("root{path}")))
     }
@@ -115,7 +115,7 @@ impl Process {
         ticks.map_or(Duration::ZERO, |ticks| now.saturating_sub(Duration::from_millis(ticks * 10)))
     }
 
-    /// The time that it has run, to a hundredth of a second. Threads that have ended count too.
+    /// The CPU time that it has used, to a hundredth of a second. Threads that have ended count too.
     pub fn cpu_time(&self) -> Duration {
         let stat = self.read("stat");
         let user_and_system = stat.rsplit(") ").next().unwrap_or_default().split(' ').skip(11).take(2);

@@ -138,7 +138,7 @@ fn make_copy_channel(state: &mut State, client: u32, handle: u32, params: &[u32]
     Ok(())
 }
 
-/// The commands that ready a channel, and those that pause and resume some.
+/// Carries out the commands that prepare, pause and resume channels.
 fn control_channels(
     state: &mut State,
     [client, object, command]: [u32; 3],

@@ -31,7 +31,7 @@ const LENGTH: u32 = 0x418;
 #[derive(Default)]
 pub(crate) struct Channels {
     paused: BTreeSet<u32>,
-    /// When the client was lately paused, or resumed.
+    /// The recent pauses and resumptions: when each happened, and whether the client was paused after it.
     changes: Vec<(Instant, bool)>,
     pub(crate) doorbell: Option<Arc<Content>>,
     pub(crate) copy_channel: Option<CopyChannel>,

@@ -97,7 +97,7 @@ pub(crate) fn map_for_cpu(
     Ok(())
 }
 
-/// One of the process's own copies, which its channels carry out.
+/// Carries out a `cuMemcpy`. It would run on the process's channels, so it waits while they are paused.
 pub(crate) fn copy(
     state: &mut State,
     process: &AddressSpace,

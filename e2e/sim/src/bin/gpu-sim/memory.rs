@@ -15,7 +15,7 @@ const CHUNK: u64 = 1 << 20;
 pub(crate) enum Content {
     /// Only the chunks that have ever held more than zeros are stored, so that a simulated card costs nothing.
     Card(Mutex<BTreeMap<u64, Vec<u8>>>),
-    /// A part of a file: of a process's `/proc/<pid>/mem`, or of one that the process can map.
+    /// Host memory, as a part of a file: either a process's `/proc/<pid>/mem`, or a memfd that the process can map.
     Host { file: File, start: u64 },
 }
 
@@ -25,7 +25,7 @@ impl Content {
         file.set_len(bytes).or(Err(INVALID)).map(|()| Self::Host { file, start: 0 })
     }
 
-    /// The range lies within one chunk, here and in `write`.
+    /// The range must lie within one chunk. The same goes for `write`.
     pub(crate) fn read(&self, at: u64, buffer: &mut [u8]) -> Result<(), Status> {
         match self {
             Self::Host { file, start } => return file.read_exact_at(buffer, start + at).or(Err(INVALID)),
@@ -80,7 +80,7 @@ impl AddressSpace {
         }
     }
 
-    /// What a mapping has outside the range stays.
+    /// Unmaps a range. The parts of a mapping that lie outside the range stay mapped.
     pub(crate) fn unmap(&mut self, base: u64, length: u64) {
         for edge in [base, base + length] {
             if let Some((&start, mapping)) = self.mappings.range_mut(..edge).next_back()

@@ -70,8 +70,8 @@ pub(crate) struct Allocation {
     pub(crate) bytes: u64,
     /// The inode of a cgroup. Memory that was allocated before the cgroup had a limit is never charged to it.
     charged_to: Option<u64>,
-    /// Each has its own copy of the tag, and comes right after the one that it was made from. NVML counts the memory
-    /// against the first.
+    /// The references to this memory, each with its own tag. A duplicate is listed right after its source. NVML counts
+    /// the memory against the first reference that is not an exported descriptor.
     holders: Vec<(Holder, u32)>,
 }
 
@@ -145,7 +145,7 @@ impl State {
         Ok(self.clients.get(&client).and_then(|client| client.objects.get(&handle)).ok_or(INVALID)?.gpu)
     }
 
-    /// Checks the object of a control call that only `class` supports, and returns its GPU. Like the real driver, it
+    /// Checks that a control call's object is of this class, and returns its GPU. Like the real driver, it
     /// accepts a client's calls from any process, but only through the open file that created the client.
     pub(crate) fn control_target(
         &self,
@@ -202,7 +202,7 @@ impl State {
         }
     }
 
-    /// At each instant, the processes that are not paused have equal parts.
+    /// Each busy process's percentage of the last second. Those that are not paused share the GPU equally.
     pub(crate) fn busy(&mut self, gpu: u32) -> Vec<(u32, u32)> {
         const INSTANTS: u32 = 200;
         self.release_closed_files();
@@ -381,8 +381,8 @@ impl State {
         );
     }
 
-    /// Drops these holders and those whose client or mapping is gone, and then the memory that has none left and is not
-    /// mapped.
+    /// Drops the holders for which `gone` is true, and those whose client or mapping has ended. Then frees the memory
+    /// that has no holder left and is not mapped.
     fn release(&mut self, gone: impl Fn(Holder) -> bool) {
         let orphaned = |holder, content| match holder {
             Holder::Handle { client, .. } => !self.clients.contains_key(&client),

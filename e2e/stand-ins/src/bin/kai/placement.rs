@@ -1,4 +1,5 @@
-//! KAI's rules: only nodes with the Ready condition, only requests booked, one compute mode a GPU, fullest GPU first.
+//! KAI's rules of placement. A node must have the Ready condition. Only requests are booked, each GPU has one compute
+//! mode, and the fullest GPU that fits is chosen.
 
 use std::collections::BTreeMap;
 

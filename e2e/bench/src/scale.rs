@@ -242,6 +242,5 @@ fn time_status(nodes: usize) -> anyhow::Result<f64> {
         times.push(started.elapsed());
         ensure!(screen.matches(": Ready, driver").count() == nodes, "not every node is shown Ready");
     }
-    times.sort();
-    Ok(times[1].as_secs_f64())
+    Ok(quantile(times, 50) / 1e3)
 }

@@ -105,7 +105,7 @@ fn compare<const COUNT: usize>(
 
 /// Each pod has the usual token volume.
 fn time_one(cluster: &Cluster, plan: PodPlan<'_>) -> anyhow::Result<Duration> {
-    let plan = plan.running("echo started").spec("restartPolicy", "Never".into());
+    let plan = plan.running("echo started").never_restarted();
     let plan = plan.spec("automountServiceAccountToken", true.into());
     let name = plan.manifest()["metadata"]["name"].as_str().unwrap_or_default();
     plan.submit("--validate=false")?;

@@ -16,7 +16,7 @@ fn refusal(result: anyhow::Result<impl std::fmt::Debug>) -> String {
 }
 
 /// Gives a user a cluster role in the default namespace.
-pub(crate) fn grant(cluster: &Cluster, user: &str, role: &str) -> Outcome {
+pub(crate) fn give_role(cluster: &Cluster, user: &str, role: &str) -> Outcome {
     cluster.kubectl(&format!("create rolebinding {user}-{role} --user={user} --clusterrole={role}")).map(drop)
 }
 
@@ -84,7 +84,7 @@ fn only_a_binder_may_write_a_devices_annotation_by_any_route() -> Outcome {
     assert!(refusal(cluster.pod("chooser").annotate(&key, GPU).submit(DRY_RUN)).contains(only_kai));
 
     let placed = cluster.pod("placed").limit("1Gi").start()?;
-    let waiting = cluster.pod("waiting").spec("schedulerName", "nobody".into()).create()?;
+    let waiting = cluster.pod("waiting").never_scheduled().create()?;
     let patch = json!({ "metadata": { "annotations": { &key: GPU } } });
     for command in [
         format!("annotate pod placed --overwrite {key}={GPU}"),
@@ -136,7 +136,7 @@ fn only_a_fractional_container_may_have_the_gate_and_only_the_real_one() -> Outc
         refusal(cluster.kubectl("debug original --copy-to=copy --container=main --profile=general -- true"));
     assert!(copy.contains("has Aliquot's gate but no fraction"), "{copy}");
 
-    let _waiting = cluster.pod("waiting").limit("1Gi").spec("schedulerName", "nobody".into()).create()?;
+    let _waiting = cluster.pod("waiting").limit("1Gi").never_scheduled().create()?;
     let [request, limit] = ["gpu-memory.request", "gpu-memory.limit"].map(annotation_key);
     let stripped = refusal(cluster.kubectl(&format!("annotate pod waiting {request}- {limit}-")));
     assert!(stripped.contains("may not start without a fraction"), "{stripped}");
@@ -166,10 +166,10 @@ fn raising_a_placed_pods_request_needs_a_permission_of_its_own() -> Outcome {
     let edit = |suffix, size| {
         cluster.kubectl(&format!("--as=ann annotate pod quota --overwrite {}={size}", annotation_key(suffix)))
     };
-    grant(&cluster, "ann", "edit")?;
+    give_role(&cluster, "ann", "edit")?;
     until("ann may raise the limit", || edit("gpu-memory.limit", "4Gi"))?;
     assert!(refusal(edit("gpu-memory.request", "2Gi")).contains("ask for the ClusterRole aliquot-resize"));
-    grant(&cluster, "ann", "aliquot-resize")?;
+    give_role(&cluster, "ann", "aliquot-resize")?;
     until("ann may raise the request", || edit("gpu-memory.request", "2Gi")).map(drop)
 }
 

@@ -5,11 +5,9 @@ use crate::shared::{Admin, Outcome, cluster};
 #[test]
 fn behind_the_gate_a_container_does_not_start_until_the_agent_is_back() -> Outcome {
     let cluster = cluster();
-    let script = "probe info; trap exit TERM; sleep infinity & wait";
-    let plan =
-        |name| cluster.pod(name).limit("1Gi").bound().container("command", ["sh", "-c", script].into());
+    let plan = |name| cluster.pod(name).limit("1Gi").bound().logging_probe_info();
     let (patient, once) = cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
-        let pods = (plan("patient").create()?, plan("once").spec("restartPolicy", "Never".into()).create()?);
+        let pods = (plan("patient").create()?, plan("once").never_restarted().create()?);
         assert!(pods.0.fraction("GateClosed")?.to_string().contains("it starts when the agent is back"));
         pods.1.fraction("GateClosed")?;
         cluster.pod("plain").bound().start()?;

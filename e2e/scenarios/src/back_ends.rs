@@ -87,7 +87,7 @@ fn on_r615_the_driver_holds_even_a_program_that_goes_round_the_guard() -> Outcom
     assert_eq!(reserved_mebibytes(&cluster)?, 0, "the reservation went before the cgroup did");
 
     set_faults(&cluster, &["DropsLimits"])?;
-    let dropped = cluster.pod("limit-dropped").limit("1Gi").spec("restartPolicy", "Never".into()).create()?;
+    let dropped = cluster.pod("limit-dropped").limit("1Gi").never_restarted().create()?;
     let error = dropped.start_error()?;
     assert!(error.contains("the driver accepted the limit, but does not show it"), "{error}");
 

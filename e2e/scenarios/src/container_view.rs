@@ -5,7 +5,7 @@ use testbed::{Cluster, Gpus, PodPlan, figure};
 use crate::shared::{Outcome, cluster};
 
 fn fill_once<'a>(cluster: &'a Cluster, name: &str) -> PodPlan<'a> {
-    cluster.pod(name).limit("1Gi").running("probe fill").spec("restartPolicy", "Never".into())
+    cluster.pod(name).limit("1Gi").running("probe fill").never_restarted()
 }
 
 #[test(each_scheduler)]

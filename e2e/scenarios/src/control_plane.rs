@@ -182,7 +182,7 @@ fn an_object_that_cannot_be_read_is_reported_and_stops_nothing() -> Outcome {
 #[test]
 fn a_gpu_fraction_that_has_lost_its_pod_is_deleted() -> Outcome {
     let cluster = cluster();
-    let _plain = cluster.pod("plain").spec("schedulerName", "nobody".into()).create()?;
+    let _plain = cluster.pod("plain").never_scheduled().create()?;
     // This is what `kubectl delete pod --cascade=orphan` leaves: an object with no owner.
     let orphan = json!({
         "apiVersion": "aliquot.dev/v1alpha1", "kind": "GpuFraction", "metadata": { "name": "plain" }, "spec": {},

@@ -18,15 +18,13 @@ fn install_use_and_uninstall(cluster: &Cluster) -> Outcome {
     assert!(shared.shell("probe info")?.ends_with("mps=1"));
     assert_eq!(shared.total_mebibytes()?, 1024);
 
-    let hidden =
-        plan("hidden").empty_dir("run", "/var/run").spec("restartPolicy", "Never".into()).create()?;
+    let hidden = plan("hidden").empty_dir("run", "/var/run").never_restarted().create()?;
     let status = hidden.fraction("CreationRefused")?["status"].to_string();
     assert!(status.contains("the volume at /var/run hides"), "{status}");
     drop(hidden);
 
-    let script = "probe info; trap exit TERM; sleep infinity & wait";
     let gated = cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
-        let pod = plan("gated").bound().container("command", ["sh", "-c", script].into()).create()?;
+        let pod = plan("gated").bound().logging_probe_info().create()?;
         pod.fraction("GateClosed").map(|_| pod)
     })?;
     assert!(gated.log_with("total_mib=")?.starts_with("total_mib=1024 "));

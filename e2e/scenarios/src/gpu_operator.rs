@@ -10,7 +10,7 @@ use crate::{
 };
 
 /// A CRD that stores anything.
-pub(crate) fn define(cluster: &Cluster, group: &str, version: &str, kind: &str, plural: &str) -> Outcome {
+pub(crate) fn define_crd(cluster: &Cluster, group: &str, version: &str, kind: &str, plural: &str) -> Outcome {
     let schema =
         json!({ "openAPIV3Schema": { "type": "object", "x-kubernetes-preserve-unknown-fields": true } });
     let definition = json!({
@@ -45,7 +45,7 @@ fn wait_for_runtime_class(cluster: &Cluster, class: Option<&str>) -> Outcome {
 #[test]
 fn with_no_runtime_class_daemons_and_tenants_get_their_gpus_through_cdi() -> Outcome {
     let cluster = cluster();
-    define(&cluster, "nvidia.com", "v1", "ClusterPolicy", "clusterpolicies")?;
+    define_crd(&cluster, "nvidia.com", "v1", "ClusterPolicy", "clusterpolicies")?;
     let policy = json!({
         "apiVersion": "nvidia.com/v1", "kind": "ClusterPolicy", "metadata": { "name": "cluster-policy" },
         "spec": { "cdi": { "nriPluginEnabled": true } }, "status": { "state": "ready" },

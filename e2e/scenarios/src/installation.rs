@@ -5,7 +5,7 @@ use serde_json::json;
 use testbed::{Run, until};
 
 use crate::{
-    gpu_operator::define,
+    gpu_operator::define_crd,
     shared::{Admin, Outcome, cluster},
 };
 
@@ -14,7 +14,7 @@ fn the_chart_installs_over_what_nvidias_operator_leaves_behind() -> Outcome {
     let cluster = cluster();
     cluster.uninstall()?;
     cluster.kubectl("delete crd/gpufractioningconfigs.gpu-fractioning.kai.scheduler")?;
-    define(
+    define_crd(
         &cluster,
         "gpu-fractioning.kai.scheduler",
         "v1alpha1",

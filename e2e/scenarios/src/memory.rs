@@ -162,12 +162,7 @@ fn a_pod_gets_one_event_however_often_it_hits_its_cap() -> Outcome {
 #[test(each_scheduler)]
 fn a_cap_too_small_for_a_context_gets_a_plain_hint_even_if_the_program_exits_at_once() -> Outcome {
     let cluster = cluster();
-    let pod = cluster
-        .pod("tiny")
-        .limit("200Mi")
-        .running("probe info")
-        .spec("restartPolicy", "Never".into())
-        .create()?;
+    let pod = cluster.pod("tiny").limit("200Mi").running("probe info").never_restarted().create()?;
     assert!(pod.event("GpuMemoryLimitTooSmall")?.contains("A CUDA context alone takes"));
     pod.fraction("Finished")?;
     until("its booking is returned", || {

@@ -13,10 +13,7 @@ fn mps_runs_only_while_a_container_needs_it() -> Outcome {
     for _ in 0..2 {
         cluster.gpu_node_condition("MpsIdle")?;
         assert_eq!(cluster.gpu_processes(1, 1)?, []);
-        let pod = under_mps(&cluster, "first-client")
-            .running("probe info")
-            .spec("restartPolicy", "Never".into())
-            .create()?;
+        let pod = under_mps(&cluster, "first-client").running("probe info").never_restarted().create()?;
         assert_eq!(figure::<u8>(&pod.log_with("mps=")?, "mps")?, 1, "it waited for MPS");
         let _staying = under_mps(&cluster, "staying").start()?;
         cluster.gpu_node_condition("MpsServing")?;

@@ -18,7 +18,7 @@ fn running_on(pod: &Pod<'_>, count: u32) -> anyhow::Result<Session> {
 }
 
 /// The SM groups of each live process's last kernel, as bit masks, in the order in which the processes started.
-fn pieces(cluster: &Cluster) -> anyhow::Result<Vec<u64>> {
+fn sm_groups(cluster: &Cluster) -> anyhow::Result<Vec<u64>> {
     let launches: Vec<(u32, u32, u64)> = serde_json::from_str(&cluster.ask_driver(&json!("Launches"))?)?;
     Ok(launches.into_iter().map(|launch| launch.2).collect())
 }
@@ -30,7 +30,7 @@ fn shares_get_sms_of_their_own_and_a_container_with_none_gets_the_rest() -> Outc
     let half = under_mps(&cluster, "half").share("0.5").start()?;
     let rest = under_mps(&cluster, "rest").start()?;
     let _running = [running_on(&quarter, 32)?, running_on(&half, 56)?, running_on(&rest, 44)?];
-    assert_eq!(pieces(&cluster)?, [0x000F, 0x07F0, 0xF800]);
+    assert_eq!(sm_groups(&cluster)?, [0x000F, 0x07F0, 0xF800]);
 
     quarter.wait_for_compute(Some("24.24%"), Some(32))?;
     rest.wait_for_compute(None, Some(44))?;
@@ -54,7 +54,7 @@ fn every_way_to_get_a_context_is_confined() -> Outcome {
         (&["runtime-context", "reset", "runtime-context"], "sms"),
     ] {
         let mut probe = pod.probe(steps)?;
-        assert_eq!((probe.ask(census)?, pieces(&cluster)?), (sms(24), vec![0b11_1000]), "{steps:?}");
+        assert_eq!((probe.ask(census)?, sm_groups(&cluster)?), (sms(24), vec![0b11_1000]), "{steps:?}");
     }
     assert_eq!(pod.shell("env -i /usr/bin/probe sms")?, sms(24));
     Ok(())
@@ -128,7 +128,7 @@ fn groups_given_up_by_an_edit_return_when_their_last_process_ends_also_across_ag
     cluster.replace_daemon("aliquot-agent")?;
     let waiting = under_mps(&cluster, "a-waiting").share("60%").start()?;
     let reduced = running_on(&waiting, 24)?;
-    assert_eq!(pieces(&cluster)?, [0x0FFF, 0x0007, 0x7000]);
+    assert_eq!(sm_groups(&cluster)?, [0x0FFF, 0x0007, 0x7000]);
     drop((old, reduced));
     waiting.wait_for_compute(Some("54.55%"), Some(72))?;
 
@@ -136,7 +136,7 @@ fn groups_given_up_by_an_edit_return_when_their_last_process_ends_also_across_ag
     cluster.on_node("rm /var/lib/aliquot/grants/*/grant.json")?;
     cluster.replace_daemon("aliquot-agent")?;
     let _grown = running_on(&waiting, 72)?;
-    assert_eq!(pieces(&cluster)?, [0x0007, 0x71F8]);
+    assert_eq!(sm_groups(&cluster)?, [0x0007, 0x71F8]);
     Ok(())
 }
 

@@ -5,7 +5,7 @@ use serde_json::{Value, json};
 use testbed::{Cluster, Run, Scheduler, annotation_key, until};
 
 use crate::{
-    admission::grant,
+    admission::give_role,
     shared::{Admin, Outcome, cluster, scheduler, under_mps},
 };
 
@@ -84,7 +84,7 @@ fn a_node_that_does_not_answer_is_marked_and_a_missing_permission_is_named() -> 
     cluster
         .while_frozen(&cluster.daemon_pod("aliquot-agent")?, || wait_for_text(&cluster, "top", expected))?;
 
-    grant(&cluster, "tess", "view")?;
+    give_role(&cluster, "tess", "view")?;
     wait_for_text(&cluster, "status --as=tess", "is forbidden")?;
     cluster.wait_until_ready()
 }
@@ -134,7 +134,7 @@ fn a_report_has_the_logs_and_objects_and_none_of_a_pods_secrets() -> Outcome {
         cluster.pod("private").limit("1Gi").annotate("note", "hunter2").container("command", command.into());
     let pod = plan
         .container("env", json!([{ "name": "PASSWORD", "value": "hunter2" }]))
-        .spec("restartPolicy", "Never".into())
+        .never_restarted()
         .create()?;
     pod.fraction("Finished")?;
     assert!(screen(&cluster, "report report.tar.gz")?.ends_with("exit 0"));

@@ -69,7 +69,7 @@ fn why_names_the_step_on_its_node_at_which_a_pod_is_stuck() -> Outcome {
     assert_eq!(burster.metric("aliquot_container_evictions_total")?, Some(1.0));
 
     cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
-        let gated = cluster.pod("gated").limit("1Gi").spec("restartPolicy", "Never".into()).create()?;
+        let gated = cluster.pod("gated").limit("1Gi").never_restarted().create()?;
         is_stuck(&cluster, &gated, "gate", "create the pod again")
     })?;
     cluster.wait_until_ready()

@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use testbed::{Cluster, PodPlan, Run, annotation_key, until};
 
 use crate::{
-    admission::grant,
+    admission::give_role,
     shared::{Admin, Outcome, cluster},
 };
 
@@ -123,7 +123,7 @@ fn the_quota_holds_exactly_for_100_pods_at_once_and_returns_from_one_that_was_ne
     let cluster = cluster();
     let _wide = policy(&cluster, "a-wide", &json!({ "quota": { "limit": "1Ti" } }))?;
     let team = policy(&cluster, "team", &json!({ "quota": { "request": "37Gi" } }))?;
-    let waiting = |name: &str| cluster.pod(name).limit("1Gi").spec("schedulerName", "nobody".into());
+    let waiting = |name: &str| cluster.pod(name).limit("1Gi").never_scheduled();
     let answers = create_at_once(&cluster, (0..100).map(|number| waiting(&format!("burst{number}"))))?;
     let count = |text| answers.iter().filter(|answer| answer.contains(text)).count();
     // On a busy machine a request can time out and still hold its reservation, so fewer than 37 pods may be created.
@@ -153,7 +153,7 @@ fn a_policy_charges_portions_overrides_fail_open_and_is_read_only_for_tenants() 
     let team = policy(&cluster, "team", &json!({ "quota": { "request": "50Gi" } }))?;
     let portion = || cluster.pod("portion").annotate("gpu-fraction", "0.25");
     assert!(refusal(&portion().annotate("gpu-fraction-num-devices", "3")).contains("this adds 60Gi"));
-    let pod = portion().spec("schedulerName", "nobody".into()).create()?;
+    let pod = portion().never_scheduled().create()?;
     team.wait_for_use("20Gi", "20Gi")?;
     cluster.kubectl("annotate pod portion gpu-fraction.limit=0.5")?;
     team.wait_for_use("20Gi", "40Gi")?;
@@ -166,7 +166,7 @@ fn a_policy_charges_portions_overrides_fail_open_and_is_read_only_for_tenants() 
     assert!(hidden.unwrap_err().to_string().contains("no longer be charged"));
     drop(unbooked);
 
-    grant(&cluster, "owen", "admin")?;
+    give_role(&cluster, "owen", "admin")?;
     let table = until("owen may read it", || cluster.kubectl("--as=owen get gpufp team"))?;
     assert!(table.contains("50Gi") && table.contains("InForce"), "{table}");
     for action in ["create gpufp", "patch gpufp", "delete gpufp", "update gpufp --subresource=status"] {

@@ -149,7 +149,7 @@ fn a_cluster_is_used_again_only_after_a_test_that_passed_and_put_everything_back
     lease.kubectl("label node node1 left=behind")?;
     assert!(complaint().contains("the node's labels"));
     lease.kubectl("label node node1 left-")?;
-    let pod = lease.pod("left-behind").spec("schedulerName", "nobody".into()).create()?;
+    let pod = lease.pod("left-behind").never_scheduled().create()?;
     assert!(complaint().contains("pod/left-behind"));
     drop(pod);
     installation.check_clean()?;

@@ -4,7 +4,7 @@ use serde_json::json;
 use testbed::{Cluster, Run, until};
 
 use crate::{
-    admission::grant,
+    admission::give_role,
     shared::{Admin, Outcome, cluster},
 };
 
@@ -64,7 +64,7 @@ fn a_viewer_of_a_namespace_reads_its_fractions_and_no_others() -> Outcome {
     let cluster = cluster();
     let pod = cluster.pod("viewed").limit("1Gi").share("25%").start()?;
     pod.granted("AsAsked")?;
-    grant(&cluster, "vic", "view")?;
+    give_role(&cluster, "vic", "view")?;
     let table = until("vic may read them", || cluster.kubectl("--as=vic get gpuf viewed"))?;
     let words: Vec<_> =
         table.lines().map(|line| line.split_whitespace().take(9).collect::<Vec<_>>().join(" ")).collect();

@@ -47,9 +47,7 @@ fn a_higher_limit_reaches_a_running_process_and_lasts_through_restarts() -> Outc
 
     cluster.replace_daemon("aliquot-agent")?;
     _ = pod.shell("echo >/tmp/end");
-    pod.wait_for_container("runs again", |status| {
-        status["restartCount"] == 1 && status["state"]["running"].is_object()
-    })?;
+    pod.wait_for_restarts(1)?;
     assert_eq!(pod.total_mebibytes()?, 4096);
     assert_eq!(pod.fraction("Enforced")?["status"]["containers"][0]["request"], "3Gi");
     assert_eq!(pod.events("GpuMemoryResized")?.len(), 1, "it never went back to the first limit");

@@ -87,9 +87,7 @@ fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
     let connections = || {
         cluster.on_node("cat /var/log/pods/aliquot_aliquot-agent*/agent/*.log | grep -c 'connected to NRI'")
     };
-    let script = "probe info; trap exit TERM; sleep infinity & wait";
-    let pod =
-        cluster.pod("restless").limit("1Gi").container("command", ["sh", "-c", script].into()).start()?;
+    let pod = cluster.pod("restless").limit("1Gi").logging_probe_info().start()?;
     pod.log_with("total_mib=1024")?;
     let (before, pid) = (connections()?, cluster.first_process(&pod.object()?)?);
 

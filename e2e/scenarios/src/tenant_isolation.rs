@@ -40,7 +40,7 @@ fn a_lease_or_a_lock_on_a_tenants_files_holds_up_no_other_container() -> Outcome
     let agent = cluster.daemon_pod("aliquot-agent")?["status"]["containerStatuses"].take();
     pod.edit(&[("gpu-memory.limit", "3Gi")])?;
     // With no second attempt, this container starts only if the agent answers the runtime in time.
-    let other = cluster.pod("beside-a-lease").limit("1Gi").spec("restartPolicy", "Never".into()).start()?;
+    let other = cluster.pod("beside-a-lease").limit("1Gi").never_restarted().start()?;
     other.unguarded_probe(&["create 2000"])?.wait_until_killed()?;
     drop(holder);
     pod.event("GpuMemoryResized")?;

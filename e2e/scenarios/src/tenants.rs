@@ -4,7 +4,7 @@ use serde_json::json;
 use testbed::{Run, until};
 
 use crate::{
-    admission::grant,
+    admission::give_role,
     plugin::{screen, wait_for_text},
     shared::{Outcome, cluster},
 };
@@ -20,7 +20,7 @@ fn a_viewer_sees_live_figures_and_why_a_pod_waits_and_nothing_of_other_namespace
     let _own = cluster.pod("own").limit("50Gi").running("probe hold 506").start()?;
     let _large = cluster.pod("large").limit("40Gi").create()?;
 
-    grant(&cluster, "vera", "view")?;
+    give_role(&cluster, "vera", "view")?;
     wait_for_text(&cluster, "top --as=vera", "own 1Gi")?;
     let why = wait_for_text(&cluster, "why large --as=vera", "the largest fraction that fits is 30Gi")?;
     let review = json!({ "apiVersion": "aliquot.dev/v1alpha1", "kind": "GpuUsageReview", "metadata": { "name": "mine" }, "spec": {} });
@@ -50,7 +50,7 @@ fn an_editor_is_told_beforehand_that_a_lower_request_cannot_be_undone() -> Outco
     let pod = cluster.pod("shrinking").limit("8Gi").start()?;
     pod.fraction("Enforced")?;
     assert!(screen(&cluster, "resize shrinking --request 7Gi")?.starts_with("Granted"));
-    grant(&cluster, "eddy", "edit")?;
+    give_role(&cluster, "eddy", "edit")?;
     wait_for_text(&cluster, "resize shrinking --limit 7Gi --as=eddy", "Granted")?;
     let lowered = screen(&cluster, "resize shrinking --limit 4Gi --as=eddy")?;
     assert!(

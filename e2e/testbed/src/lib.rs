@@ -4,9 +4,11 @@
 //! a [`PodPlan`] starts a tenant.
 
 mod assets;
+mod builds;
 mod cluster;
 mod dist;
 mod estimate;
+mod figures;
 mod gpus;
 pub mod host;
 mod packages;
@@ -21,14 +23,16 @@ mod session;
 mod table;
 mod variant;
 
-pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, UNGUARDING_LIBRARY, build_product, cargo, workspace};
+pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, UNGUARDING_LIBRARY};
+pub use builds::{build_product, cargo, workspace};
 pub use cluster::{Cluster, Plan, Process};
 pub use estimate::Estimate;
+pub use figures::{figure, kibibytes};
 pub use gpus::Gpus;
 pub use packages::{Packages, Source};
-pub use pod::{Pod, annotation_key, figure};
+pub use pod::{Pod, annotation_key};
 pub use pod_plan::{AS_BINDER, PodPlan};
-pub use process::{Run, kibibytes, until};
+pub use process::{Run, until};
 pub use prometheus::Prometheus;
 pub use released::Released;
 pub use scheduler::Scheduler;

@@ -1,11 +1,11 @@
 //! Inspects, edits and waits for a test pod. Its container is named `main`.
 
-use std::{process::Command, str::FromStr};
+use std::process::Command;
 
 use anyhow::{Context, ensure};
 use serde_json::Value;
 
-use crate::{Cluster, Run, until};
+use crate::{Cluster, Run, figure, until};
 
 pub(crate) const SHARE_KEY: &str = "compute.aliquot.dev/main";
 /// The offset and size of the reclaim requests in the ledger, as options of `od`. Every release must keep that layout.
@@ -19,15 +19,6 @@ pub struct Pod<'a> {
 
 pub fn annotation_key(suffix: &str) -> String {
     format!("nvidia.com/container.main.{suffix}")
-}
-
-/// The last value of `name=value` in a program's output.
-pub fn figure<T: FromStr>(output: &str, name: &str) -> anyhow::Result<T> {
-    let value = output
-        .split_whitespace()
-        .rev()
-        .find_map(|word| word.strip_prefix(name)?.strip_prefix('=')?.parse().ok());
-    value.with_context(|| format!("no {name} in {output:?}"))
 }
 
 impl Cluster {

@@ -142,6 +142,23 @@ impl<'a> PodPlan<'a> {
         self.container("command", command.split(' ').collect())
     }
 
+    /// Prints the output of `probe info` each time that the container starts, and then idles.
+    #[must_use]
+    pub fn logging_probe_info(self) -> Self {
+        self.container("command", json!(["sh", "-c", format!("probe info; {IDLE}")]))
+    }
+
+    #[must_use]
+    pub fn never_restarted(self) -> Self {
+        self.spec("restartPolicy", "Never".into())
+    }
+
+    /// Names a scheduler that does not exist, so that the pod stays pending.
+    #[must_use]
+    pub fn never_scheduled(self) -> Self {
+        self.spec("schedulerName", "nobody".into())
+    }
+
     #[must_use]
     pub fn spec(mut self, field: &str, value: Value) -> Self {
         self.manifest["spec"][field] = value;

@@ -60,12 +60,6 @@ fn describe(command: &Command) -> String {
     words[last_wrapper.map_or(0, |position| position + 2)..].join(" ")
 }
 
-/// A figure of a process's status file, such as `VmRSS`, in KiB.
-pub fn kibibytes(status: &str, field: &str) -> anyhow::Result<u64> {
-    let line = status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':'));
-    Ok(line.with_context(|| format!("the status has no {field}"))?.trim_end_matches("kB").trim().parse()?)
-}
-
 /// Tries until `attempt` succeeds. On a timeout its last error says what was still wrong.
 pub fn until<T>(goal: &str, mut attempt: impl FnMut() -> anyhow::Result<T>) -> anyhow::Result<T> {
     let deadline = Instant::now() + PATIENCE;

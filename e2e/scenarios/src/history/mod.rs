@@ -37,7 +37,7 @@ fn publish(cluster: &Cluster) -> Outcome {
     let metadata = json!({ "name": "prometheus-operated", "labels": { "operated-prometheus": "true" } });
     cluster.apply(&json!({ "apiVersion": "v1", "kind": "Service", "metadata": metadata, "spec": { "clusterIP": "None", "ports": ports } }).to_string())?;
     // The API server's proxy goes only to an address that a pod has.
-    let pod = cluster.pod("prometheus").spec("schedulerName", "nobody".into()).manifest().clone();
+    let pod = cluster.pod("prometheus").never_scheduled().manifest().clone();
     cluster.apply(&pod.to_string())?;
     cluster.kubectl(&format!(
         "patch pod prometheus --subresource=status --type=merge --patch={}",

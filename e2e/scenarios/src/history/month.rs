@@ -5,7 +5,7 @@ use std::{collections::BTreeMap, io::Write, ops::Range};
 pub(super) const HOUR: u64 = 3600;
 pub(super) const DAY: u64 = 24 * HOUR;
 /// In seconds from the start. Prometheus was down for this time.
-pub(super) const OUTAGE: Range<u64> = 10 * DAY..10 * DAY + 12 * HOUR;
+const OUTAGE: Range<u64> = 10 * DAY..10 * DAY + 12 * HOUR;
 const SCRAPE_INTERVAL: usize = 60;
 const CARD: f64 = 80.0;
 
@@ -14,7 +14,7 @@ pub(super) type Key = fn(&str, &str, &str) -> String;
 
 /// A time in which one container's figures do not change. Sizes are in GiB.
 #[derive(Clone)]
-pub(super) struct Span {
+struct Span {
     namespace: &'static str,
     workload: &'static str,
     pod: String,
@@ -28,7 +28,7 @@ pub(super) struct Span {
     evictions: u32,
 }
 
-pub(super) fn spans() -> Vec<Span> {
+fn spans() -> Vec<Span> {
     let span = |namespace, workload, pod: &str, time, [request, limit, used]: [f64; 3], busy| Span {
         namespace,
         workload,

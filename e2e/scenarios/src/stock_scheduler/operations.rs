@@ -23,9 +23,8 @@ fn the_slice_the_classes_and_a_claims_files_come_back_and_a_rollout_fails_no_pod
     wait_for_devices(&cluster, &["sm-sharing", "time-slicing"])?;
 
     cluster.kubectl("rollout restart daemonset/aliquot-agent --namespace=aliquot")?;
-    let newcomers = (0..8).map(|number| {
-        cluster.pod(&format!("new{number}")).limit("1Gi").spec("restartPolicy", "Never".into()).create()
-    });
+    let newcomers =
+        (0..8).map(|number| cluster.pod(&format!("new{number}")).limit("1Gi").never_restarted().create());
     let newcomers = newcomers.collect::<anyhow::Result<Vec<_>>>()?;
     cluster.kubectl("rollout status daemonset/aliquot-agent --namespace=aliquot")?;
     for newcomer in &newcomers {

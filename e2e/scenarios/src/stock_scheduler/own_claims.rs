@@ -52,9 +52,8 @@ fn a_claim_caps_its_containers_at_what_it_consumed() -> Outcome {
 #[test(stock_scheduler)]
 fn with_the_agent_away_a_container_under_its_own_claim_does_not_start_again() -> Outcome {
     let cluster = cluster();
-    let script = "probe info; trap exit TERM; sleep infinity & wait";
     let plan = write_claim(&cluster, "gated", "gpu.aliquot.dev", &json!({ "memory": "1Gi" }))?;
-    let pod = plan.container("command", json!(["sh", "-c", script])).start()?;
+    let pod = plan.logging_probe_info().start()?;
     pod.fraction("Enforced")?;
     cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
         cluster.on_node(&format!("kill {}", cluster.first_process(&pod.object()?)?))?;

@@ -24,9 +24,7 @@ fn deployments_jobs_and_stateful_sets_need_only_the_annotation() -> Outcome {
     let script = "probe info; [ $ONCE ] || { trap exit TERM; sleep infinity & wait; }";
     let plan = |size| cluster.pod("template").limit(size).container("command", json!(["sh", "-c", script]));
     plan("1111Mi").submit("--dry-run=server")?;
-    let once = plan("3333Mi")
-        .spec("restartPolicy", "Never".into())
-        .container("env", json!([{ "name": "ONCE", "value": "1" }]));
+    let once = plan("3333Mi").never_restarted().container("env", json!([{ "name": "ONCE", "value": "1" }]));
     let workloads = [
         ("apps/v1", "Deployment", plan("2222Mi")),
         ("apps/v1", "StatefulSet", plan("2222Mi")),

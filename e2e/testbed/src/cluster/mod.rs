@@ -46,7 +46,7 @@ pub struct Cluster {
     /// The PID, outside the cluster, of its first process.
     init: String,
     /// The standard input of the first process. The cluster ends when this closes.
-    lifeline: Option<ChildStdin>,
+    init_stdin: Option<ChildStdin>,
 }
 
 impl Plan {
@@ -102,14 +102,14 @@ impl Cluster {
             cgroup: cgroup.into(),
             scheduler: scheduler.parse().ok()?,
             init: init.into(),
-            lifeline: None,
+            init_stdin: None,
         };
         members.lines().any(|member| member == init).then_some(cluster)
     }
 
     /// Lets the cluster outlive this process.
     pub fn keep(mut self) -> anyhow::Result<()> {
-        Ok(self.lifeline.take().map_or(Ok(()), |mut lifeline| lifeline.write_all(b"stay\n"))?)
+        Ok(self.init_stdin.take().map_or(Ok(()), |mut init_stdin| init_stdin.write_all(b"stay\n"))?)
     }
 
     /// Ends every process of the cluster, and waits until its cgroups are gone.
@@ -210,19 +210,19 @@ impl Cluster {
             .with_context(|| format!("cannot make {}: {advice}", cgroup.display()))?;
 
         // The script gets a session of its own, so that it survives Ctrl-C and can remove the cgroups.
-        let mut keeper = Command::new("setsid");
-        keeper.args(["--fork", "sh", "-c", NAMESPACES, "namespaces.sh"]).arg(&cgroup).process_group(0);
+        let mut script = Command::new("setsid");
+        script.args(["--fork", "sh", "-c", NAMESPACES, "namespaces.sh"]).arg(&cgroup).process_group(0);
         let log = folder.join("logs/namespaces.log");
-        let mut keeper =
-            keeper.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
-        let (lifeline, output) = (keeper.stdin.take(), keeper.stdout.take().context("no output")?);
-        keeper.wait()?;
+        let mut script =
+            script.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(File::create(&log)?).spawn()?;
+        let (init_stdin, output) = (script.stdin.take(), script.stdout.take().context("no output")?);
+        script.wait()?;
         let init = BufReader::new(output).lines().next();
         let init = init.with_context(|| {
             format!("cannot make namespaces; use a VM: {}", fs::read_to_string(log).unwrap_or_default())
         })??;
         fs::write(folder.join("init"), format!("{init} {scheduler:?} {}", cgroup.display()))?;
-        Ok(Self { assets, folder: folder.into(), cgroup, scheduler, init, lifeline })
+        Ok(Self { assets, folder: folder.into(), cgroup, scheduler, init, init_stdin })
     }
 
     /// A command prefix that joins one of the cluster's cgroups and the control plane's namespaces. The caller adds the
@@ -249,7 +249,7 @@ impl Cluster {
 
 impl Drop for Cluster {
     fn drop(&mut self) {
-        if self.lifeline.is_some()
+        if self.init_stdin.is_some()
             && let Err(error) = self.stop()
         {
             eprintln!("{error:#}");

@@ -124,23 +124,23 @@ fn write_runtime_config(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::
 
 fn write_kubernetes_config(cluster: &Cluster, plan: &Plan, name: &str, address: &str) -> anyhow::Result<()> {
     let mut kubelet = json!({
-            "apiVersion": "kubelet.config.k8s.io/v1beta1",
-            "kind": "KubeletConfiguration",
-            "address": address,
-            "authentication": { "x509": { "clientCAFile": cluster.folder.join("authority.crt") } },
-            "volumePluginDir": "/var/lib/kubelet/flex",
-            "failSwapOn": false,
-            "maxPods": 300,
-            // There is no DNS; an address keeps the kubelet from warning of that on every pod.
-            "clusterDNS": ["10.96.0.10"],
-            // The cluster has no cgroup controllers, and may not lower OOM scores.
-            "cgroupDriver": "cgroupfs",
-            "cgroupsPerQOS": false,
-            "enforceNodeAllocatable": [],
-            "oomScoreAdj": 0,
-            // An image that was collected could not be pulled again.
-            "imageGCHighThresholdPercent": 100,
-            "evictionHard": { "nodefs.available": "0%" },
+        "apiVersion": "kubelet.config.k8s.io/v1beta1",
+        "kind": "KubeletConfiguration",
+        "address": address,
+        "authentication": { "x509": { "clientCAFile": cluster.folder.join("authority.crt") } },
+        "volumePluginDir": "/var/lib/kubelet/flex",
+        "failSwapOn": false,
+        "maxPods": 300,
+        // There is no DNS; an address keeps the kubelet from warning of that on every pod.
+        "clusterDNS": ["10.96.0.10"],
+        // The cluster has no cgroup controllers, and may not lower OOM scores.
+        "cgroupDriver": "cgroupfs",
+        "cgroupsPerQOS": false,
+        "enforceNodeAllocatable": [],
+        "oomScoreAdj": 0,
+        // An image that was collected could not be pulled again.
+        "imageGCHighThresholdPercent": 100,
+        "evictionHard": { "nodefs.available": "0%" },
     });
     // Tests that restart a container should not wait minutes for it.
     if plan.variant != Some(Variant::Kubernetes1_30) {

@@ -53,9 +53,11 @@ pub(crate) fn select(
             shortfall = mover.select_to_spill(instance.instance(), excess, ledger.host_room(now)).err();
         } else if gpu.report.pinned > 0 {
             let free = free_bytes().unwrap_or(0).saturating_sub(HEADROOM);
-            // The limit may have been lowered since the order was given.
-            let allowed = target.min(ledger.limits().limit()).saturating_sub(resident);
+            // While a neighbour waits for the room, only the request returns. The limit may have been lowered since the
+            // order was given.
             let request = ledger.limits().request();
+            let most = if may_shrink { request } else { ledger.limits().limit() };
+            let allowed = target.min(most).saturating_sub(resident);
             let completes_request = resident < request && resident.saturating_add(allowed) >= request;
             let growth = if completes_request { Growth::ByAnyAmount } else { Growth::IfWorthwhile };
             mover.select_to_restore(instance.instance(), allowed, free, growth);

@@ -147,19 +147,18 @@ impl<'a> Client<'a> {
         unsafe { self.call(step, argument) }.map(drop)
     }
 
-    /// Pausing returns only when the channels' work has been preempted.
+    /// Takes at most [`CHANNELS_PER_CALL`] channels. Pausing returns only when their work has been preempted.
     pub(crate) fn set_paused(&self, channels: &[Id], paused: bool) -> Result<(), Failure> {
         let step = if paused { "pause the channels" } else { "resume the channels" };
-        channels.chunks(CHANNELS_PER_CALL).try_for_each(|channels| {
-            let mut params = DisableChannelsParams { disable: paused.into(), ..Zeroable::zeroed() };
-            for ((client, handle), channel) in
-                params.clients.iter_mut().zip(&mut params.channels).zip(channels)
-            {
-                (*client, *handle) = (channel.client, channel.handle);
-                params.count += 1;
-            }
-            self.control(step, self.context.subdevice, command::DISABLE_CHANNELS, bytes_of_mut(&mut params))
-        })
+        if channels.len() > CHANNELS_PER_CALL {
+            return Err(Cause::Unsupported.in_step(step));
+        }
+        let mut params = DisableChannelsParams { disable: paused.into(), ..Zeroable::zeroed() };
+        for ((client, handle), channel) in params.clients.iter_mut().zip(&mut params.channels).zip(channels) {
+            (*client, *handle) = (channel.client, channel.handle);
+            params.count += 1;
+        }
+        self.control(step, self.context.subdevice, command::DISABLE_CHANNELS, bytes_of_mut(&mut params))
     }
 
     /// `device_fd` is the control device for system memory, and the GPU's own for registers.

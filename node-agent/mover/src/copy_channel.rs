@@ -39,7 +39,7 @@ const COPY_FLUSH_AND_SIGNAL: u32 = 0x18E;
 /// A command's length has 32 bits.
 const LONGEST_COPY: u64 = 1 << 30;
 /// How often to wait without seeing a copy end. That is 5 s or more, and the longest takes 0.1 s at 10 GiB/s.
-const PATIENCE: u32 = 50_000;
+const MOST_WAITS: u32 = 50_000;
 
 #[derive(Clone, Copy)]
 pub(crate) struct Span {
@@ -167,7 +167,7 @@ impl<'a> CopyChannel<'a> {
 
     fn wait(&self) -> Result<(), Failure> {
         let (mut last_seen, mut waits) = (None, 0);
-        while waits < PATIENCE {
+        while waits < MOST_WAITS {
             let done = self.buffer.read(SEMAPHORE);
             if done == Some(self.copies) {
                 return Ok(());

@@ -94,7 +94,8 @@ impl Mover {
             let channels = objects.compute_channels(device)?;
             if !channels.is_empty() {
                 let client = Client::new(kernel, self.branch, objects.context(device)?, &self.handles_made);
-                result = self.held.set(&client, channels, paused).and(result);
+                let set = if paused { Held::pause } else { Held::resume };
+                result = set(&mut self.held, &client, &channels).and(result);
             }
         }
         result
@@ -159,7 +160,7 @@ impl Mover {
             }
             missed_call.map_or(Ok(()), Err)?;
             let client = Client::new(kernel, self.branch, objects.context(device)?, &self.handles_made);
-            let channels = (&self.held, objects.channels_on(device.instance)?);
+            let channels = (&mut self.held, objects.channels_on(device.instance)?);
             migration::run(&client, objects.engines(device)?, channels, chosen)
         });
         for block in blocks {

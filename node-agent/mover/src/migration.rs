@@ -1,8 +1,11 @@
 //! The steps of a move, and how each is undone.
 //!
-//! All slow work comes before the pause: making the new memory, and putting it under the handle that libcuda will
-//! later free. The GPU still uses the old memory then, because its mapping holds a reference of its own. In the pause
-//! the blocks are copied and mapped anew. A block has moved once its mapping has been replaced.
+//! A move first makes the new memory, and puts it under the handle that libcuda will later free. The GPU still uses the
+//! old memory then, because its mapping holds a reference of its own. Then the process is paused, and the blocks are
+//! copied and mapped anew. A block has moved once its mapping has been replaced.
+//!
+//! A process that computes on host memory fills the link to the GPU, and each call to the driver then takes many times
+//! as long. So the pause also covers the calls that are made while the blocks are on the host.
 
 use alloc::vec::Vec;
 use core::mem;
@@ -23,7 +26,7 @@ use crate::{
 pub(crate) fn run<'a>(
     client: &'a Client<'a>,
     engines: Engines,
-    (held, channels): (&Held, Vec<Id>),
+    (held, channels): (&mut Held, Vec<Id>),
     blocks: impl Iterator<Item = (&'a mut Block, Step)>,
 ) -> Result<(), Error> {
     let mut chosen = Vec::new();
@@ -33,6 +36,20 @@ pub(crate) fn run<'a>(
     }
     pages::prefault(client.kernel, &chosen.iter().filter_map(|(.., pages)| pages.as_ref()))?;
 
+    // Unpinning host memory is slow and the process need not wait for it, so it comes after the pause.
+    held.during_move(client, &channels, |pause| transfer(client, engines, chosen, pause)).map(drop)
+}
+
+/// Returns the transfers that still hold host memory which is no longer needed.
+fn transfer<'a>(
+    client: &'a Client<'a>,
+    engines: Engines,
+    chosen: Vec<(&'a mut Block, Step, Option<Pages>)>,
+    pause: &mut dyn FnMut() -> Result<(), Failure>,
+) -> Result<Vec<Transfer<'a>>, Error> {
+    if chosen.iter().any(|&(_, step, _)| step != Step::Out) {
+        pause()?;
+    }
     let space = AddressSpace::new(client)?;
     let mut transfers = Vec::new();
     // Made first to get a low address, and dropped before the transfers so that no copy outlives its memory.
@@ -41,15 +58,17 @@ pub(crate) fn run<'a>(
         try_push(&mut transfers, Transfer::prepare(&space, block, step, pages)?)?;
     }
 
-    let moved =
-        transfers.iter_mut().try_for_each(Transfer::replace_handle).map_err(Error::from).and_then(|()| {
-            held.during_move(client, channels, || {
-                copy_channel.copy(transfers.iter().map(|transfer| transfer.span))?;
-                transfers.iter_mut().try_for_each(Transfer::replace_mapping)
-            })
-        });
+    let mut switch = || {
+        transfers.iter_mut().try_for_each(Transfer::replace_handle)?;
+        pause()?;
+        copy_channel.copy(transfers.iter().map(|transfer| transfer.span))?;
+        transfers.iter_mut().try_for_each(Transfer::replace_mapping)
+    };
+    let moved = switch();
     transfers.iter_mut().try_for_each(Transfer::settle_handles).map_err(Error::Stuck)?;
-    moved
+    drop(copy_channel);
+    transfers.retain(|transfer| transfer.step == Step::Back);
+    moved.map(|()| transfers)
 }
 
 /// One block on its way. Dropping it releases whichever side the process does not use.

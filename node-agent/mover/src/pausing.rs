@@ -1,56 +1,81 @@
-//! The one place that pauses and resumes a process's channels. A move and the compute schedule use the same control of
-//! the driver, which does not count its callers. So a channel runs only while neither of them holds it.
+//! The one place that pauses and resumes a process's channels, for a move and for the compute schedule. A channel runs
+//! only while neither of them holds it.
+//!
+//! A channel that is paused already is never paused again: after two pauses, one resume leaves it stopped for good.
 
 use alloc::vec::Vec;
 
 use crate::{
+    abi::CHANNELS_PER_CALL,
     block::Id,
     client::{Client, with_retries},
     error::{Error, Failure, try_push},
 };
 
-/// The channels that the schedule holds.
-pub(crate) struct Held(Vec<Id>);
+/// The channels that are paused. Between moves, these are the ones that the schedule holds.
+pub(crate) struct Held(Vec<(Id, Pause)>);
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pause {
+    Done,
+    /// The call failed, and may still have paused the channel.
+    Tried,
+}
 
 impl Held {
     pub(crate) const fn new() -> Self {
         Self(Vec::new())
     }
 
-    /// Pauses or resumes these channels for the schedule, unless they are in that state already.
-    pub(crate) fn set(
-        &mut self,
-        client: &Client<'_>,
-        mut channels: Vec<Id>,
-        paused: bool,
-    ) -> Result<(), Failure> {
-        channels.retain(|channel| self.0.contains(channel) != paused);
-        if paused {
-            // A call that fails may have paused some of them, so they are noted first.
-            channels.iter().try_for_each(|&channel| try_push(&mut self.0, channel))?;
-            client.set_paused(&channels, true)
-        } else {
-            client.set_paused(&channels, false).map(|()| self.0.retain(|held| !channels.contains(held)))
+    /// Pauses those of the channels that may be running.
+    pub(crate) fn pause(&mut self, client: &Client<'_>, channels: &[Id]) -> Result<(), Failure> {
+        let running = self.filter(channels, |pause| pause != Some(Pause::Done))?;
+        for some in running.chunks(CHANNELS_PER_CALL) {
+            self.0.retain(|(channel, _)| !some.contains(channel));
+            let first = self.0.len();
+            some.iter().try_for_each(|&channel| try_push(&mut self.0, (channel, Pause::Tried)))?;
+            client.set_paused(some, true)?;
+            self.0.iter_mut().skip(first).for_each(|(_, pause)| *pause = Pause::Done);
         }
+        Ok(())
+    }
+
+    /// Resumes those of the channels that may be paused.
+    pub(crate) fn resume(&mut self, client: &Client<'_>, channels: &[Id]) -> Result<(), Failure> {
+        for some in self.filter(channels, |pause| pause.is_some())?.chunks(CHANNELS_PER_CALL) {
+            client.set_paused(some, false)?;
+            self.0.retain(|(channel, _)| !some.contains(channel));
+        }
+        Ok(())
     }
 
     pub(crate) fn forget_unless(&mut self, exists: impl Fn(Id) -> bool) {
-        self.0.retain(|&channel| exists(channel));
+        self.0.retain(|&(channel, _)| exists(channel));
     }
 
-    /// Does a move's `work` with all these channels paused, and then resumes those that the schedule does not hold.
-    pub(crate) fn during_move(
-        &self,
+    /// Does a move's `work`, which is given a function that pauses all these channels. Afterwards it resumes those that
+    /// the schedule does not hold.
+    pub(crate) fn during_move<T>(
+        &mut self,
         client: &Client<'_>,
-        mut channels: Vec<Id>,
-        work: impl FnOnce() -> Result<(), Error>,
-    ) -> Result<(), Error> {
-        let result = client.set_paused(&channels, true).map_err(Error::from).and_then(|()| work());
+        channels: &[Id],
+        work: impl FnOnce(&mut dyn FnMut() -> Result<(), Failure>) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let running = self.filter(channels, |pause| pause != Some(Pause::Done))?;
+        let result = work(&mut || self.pause(client, &running));
         // A process with a hole in its address space would fault, which under MPS ends its neighbours too.
         if !matches!(result, Err(Error::Stuck(_))) {
-            channels.retain(|channel| !self.0.contains(channel));
-            with_retries(|| client.set_paused(&channels, false)).map_err(Error::Stuck)?;
+            with_retries(|| self.resume(client, &running)).map_err(Error::Stuck)?;
         }
         result
+    }
+
+    fn filter(&self, channels: &[Id], is_wanted: fn(Option<Pause>) -> bool) -> Result<Vec<Id>, Failure> {
+        let pause_of = |channel| self.0.iter().find(|&&(held, _)| held == channel).map(|&(_, pause)| pause);
+        let mut wanted = Vec::new();
+        for &channel in channels.iter().filter(|&&channel| is_wanted(pause_of(channel))) {
+            try_push(&mut wanted, channel)?;
+        }
+        Ok(wanted)
     }
 }

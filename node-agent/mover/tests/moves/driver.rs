@@ -210,7 +210,11 @@ impl Driver {
             for index in 0..word(params, 4) as usize {
                 let channel = word(params, 280 + 4 * index);
                 assert_eq!((word(params, 24 + 4 * index), self.class_of(channel)), (CLIENT, 0xC86F));
-                _ = if params[0] == 1 { self.paused.insert(channel) } else { self.paused.remove(&channel) };
+                if params[0] == 1 {
+                    assert!(self.paused.insert(channel), "a channel that is paused twice never runs again");
+                } else {
+                    self.paused.remove(&channel);
+                }
             }
             return;
         }

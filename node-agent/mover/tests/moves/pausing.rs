@@ -37,12 +37,14 @@ fn a_move_does_not_resume_what_the_schedule_holds() {
 }
 
 #[test]
-fn a_resume_that_the_driver_refused_is_made_again() {
+fn a_pause_or_a_resume_that_the_driver_refused_is_made_again() {
     let mut program = Program::start(580);
-    assert!(set_paused(&mut program, true));
-    let next = program.machine.calls.get();
-    program.machine.failing.replace(next..next + 1);
-    assert!(!set_paused(&mut program, false));
-    assert!(set_paused(&mut program, false));
+    for paused in [true, false] {
+        let next = program.machine.calls.get();
+        program.machine.failing.replace(next..next + 1);
+        assert!(!set_paused(&mut program, paused));
+        assert!(set_paused(&mut program, paused));
+        assert_eq!(paused_channels(&program), usize::from(paused));
+    }
     program.assert_unharmed();
 }

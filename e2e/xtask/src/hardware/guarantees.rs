@@ -2,7 +2,7 @@
 
 use std::{thread, time::Duration};
 
-use testbed::{Pod, Table};
+use testbed::Table;
 
 use super::{
     Rig,
@@ -15,7 +15,7 @@ const TIME_TO_APPLY: Duration = Duration::from_secs(2);
 /// How long the agent may take to see that a neighbour has become busy, and to give it turns.
 const TIME_TO_SEE: Duration = Duration::from_secs(4);
 /// A whole number of the guard's periods.
-const SECONDS: f64 = 3.0;
+const SECONDS: f64 = 12.0 * aliquot_ledger::PERIOD.as_secs_f64();
 
 pub(super) fn switch(rig: &Rig, on: bool) -> anyhow::Result<()> {
     rig.cluster.kubectl(&format!("label node node1 --overwrite aliquot.dev/compute-guarantees={on}"))?;
@@ -23,9 +23,10 @@ pub(super) fn switch(rig: &Rig, on: bool) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn set_limit(rig: &Rig, pod: &Pod<'_>, limit: &str) -> anyhow::Result<()> {
+pub(super) fn set_limit(rig: &Rig, pods: &[&str], percent: u8) -> anyhow::Result<()> {
+    let pods = pods.join(" ");
     rig.cluster
-        .kubectl(&format!("annotate pod {} --overwrite compute-limit.aliquot.dev/main={limit}", pod.name))
+        .kubectl(&format!("annotate pods {pods} --overwrite compute-limit.aliquot.dev/main={percent}%"))
         .map(drop)
 }
 
@@ -85,7 +86,7 @@ pub(super) fn limits(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let mut tenants = load::start([(rig.python_pod("limited").compute_limit("100%"), "")])?;
     // One integer kernel, because matrix products run at a higher clock when the GPU rests in between.
     let mut measure = |limit: u8, way: &str| {
-        set_limit(rig, &tenants[0].pod, &format!("{limit}%"))?;
+        set_limit(rig, &[&tenants[0].pod.name], limit)?;
         let (started, before) =
             (std::time::Instant::now(), tenants[0].session.ask("guard-cpu")?.parse::<f64>()?);
         let rate = settled(&mut tenants, &[&format!("launches {way}")])?[0];

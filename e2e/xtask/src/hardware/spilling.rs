@@ -160,13 +160,9 @@ pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
             measure("beside the latency class", 2, &mut spillers)?;
             load::finish(&mut latency[0])?;
             drop(latency);
-            rig.cluster.kubectl(&format!(
-                "annotate pods {} compute-limit.aliquot.dev/main=10%",
-                WORKLOADS.join(" ")
-            ))?;
+            guarantees::set_limit(rig, &WORKLOADS, 10)?;
             measure("under a limit of 10%", 2, &mut spillers)?;
-            rig.cluster
-                .kubectl(&format!("annotate pods {} compute-limit.aliquot.dev/main-", WORKLOADS.join(" ")))?;
+            guarantees::set_limit(rig, &WORKLOADS, 100)?;
         }
         // Under MPS nobody is known to be busy, so each return waits for 10 s of calm.
         for &cycles in if is_time_sliced { &[5; 4][..] } else { &[2] } {
@@ -193,12 +189,12 @@ fn go_round(
     spillers: &[Spiller<'_>],
     cycles: usize,
 ) -> anyhow::Result<usize> {
-    let bursts = spillers.iter().map(|spiller| Ok(rig.nvml.usage(&spiller.pod)?.now - REQUEST));
-    let (claim, mut trips) = (bursts.sum::<anyhow::Result<u64>>()? - 256, 0);
+    let bursts = spillers.iter().map(|spiller| Ok(rig.nvml.usage(&spiller.pod)?.now.saturating_sub(REQUEST)));
+    let (claim, mut trips) = (bursts.sum::<anyhow::Result<u64>>()?.saturating_sub(256), 0);
     for _ in 0..cycles {
         let start = Instant::now();
         neighbours.claimant.take(&[&format!("alloc {claim}")])?;
-        eprintln!("  {claim} MiB left the card in {:.1?}", start.elapsed());
+        let out = start.elapsed();
         for spiller in spillers {
             trips += usize::from(rig.nvml.usage(&spiller.pod)?.now < REQUEST + 1024);
         }
@@ -209,6 +205,7 @@ fn go_round(
                 Ok(())
             })
         })?;
+        eprintln!("  {claim} MiB left the card after {out:.1?}, and were back after {:.1?}", start.elapsed());
     }
     Ok(trips)
 }

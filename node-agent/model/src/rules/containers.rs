@@ -128,7 +128,8 @@ pub(crate) fn on_started(state: &mut State, found: RuntimeContainer, now: Time) 
     }
     // A container that may spill needs its allowance of host memory at once, and that comes with a sample.
     for (uuid, gpu) in &mut state.gpus.known {
-        gpu.has_new_claim |= grant.terms.has_thread_that_spills() && grant.terms.gpus.contains(uuid);
+        gpu.has_new_reclaim_request |=
+            grant.terms.has_thread_that_spills() && grant.terms.gpus.contains(uuid);
     }
     grant.terms.sandbox_id = found.sandbox_id;
     grant.terms.cgroup = grant.terms.cgroup.take().or(found.cgroup);
@@ -199,7 +200,7 @@ pub(crate) fn on_ended(state: &mut State, id: &GrantId, container_id: &str, now:
         remove(state, id);
     }
     for gpu in state.gpus.known.values_mut() {
-        gpu.claimants.remove(id);
+        gpu.reclaiming.remove(id);
     }
     // It may have been killed with work in flight.
     if was_under_mps && state.mps.status.state == MpsState::Serving {

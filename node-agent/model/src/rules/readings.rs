@@ -27,7 +27,7 @@ const SLOW_PERIOD: Duration = Duration::from_secs(5);
 /// A busy driver can stall for several seconds and then recover.
 const HUNG_AFTER: Duration = Duration::from_secs(20);
 /// How long a GPU that is slow to answer may hold up the node's readiness or its metrics.
-const PATIENCE: Duration = Duration::from_secs(2);
+const SLOW_GPU_TIMEOUT: Duration = Duration::from_secs(2);
 /// Anyone may ask for the metrics, so their readings are reused for this long.
 const UTILIZATION_LIFETIME: Duration = Duration::from_secs(1);
 /// Samples come each second, so this makes it every fifth.
@@ -69,7 +69,7 @@ pub(crate) fn plan(state: &mut State, now: Time, plan: &mut Plan) {
             slot.fault = Some(NO_ANSWER.into());
             has_changed = true;
         }
-        if slot.is_unread() && slot.job.has_run_for(PATIENCE, now, plan) {
+        if slot.is_unread() && slot.job.has_run_for(SLOW_GPU_TIMEOUT, now, plan) {
             has_changed |= !mem::replace(&mut gpus.has_waited_for_unread, true);
         }
     }
@@ -90,8 +90,8 @@ fn next_reading(
     let works = slot.fault.is_none();
     let utilization =
         works && usage_wanted_at.is_some_and(|wanted| !covers(slot.utilization_asked_at, wanted));
-    let has_new_claim = gpu.as_ref().is_some_and(|gpu| gpu.has_new_claim);
-    let is_urgent = works && (utilization || has_new_claim || slot.gpu.is_none());
+    let has_new_reclaim_request = gpu.as_ref().is_some_and(|gpu| gpu.has_new_reclaim_request);
+    let is_urgent = works && (utilization || has_new_reclaim_request || slot.gpu.is_none());
     let has_containers = period == SAMPLE_PERIOD && works;
     let is_scheduled = works && gpu.as_ref().is_some_and(|gpu| gpu.needs_utilization);
     let period = match gpu.as_ref() {
@@ -117,8 +117,8 @@ fn next_reading(
         slot.utilization_asked_at = Some(now);
     }
     let ledgers = gpu.map_or(vec![], |gpu| {
-        gpu.has_new_claim = false;
-        gpu.claimants.iter().cloned().collect()
+        gpu.has_new_reclaim_request = false;
+        gpu.reclaiming.iter().cloned().collect()
     });
     let window = if is_scheduled { SHORT_UTILIZATION_WINDOW } else { UTILIZATION_WINDOW };
     Some(ReadGpu {
@@ -150,7 +150,7 @@ fn covers(utilization_asked_at: Option<Time>, wanted_at: Time) -> bool {
 pub(crate) fn has_usage(gpus: &Gpus, wanted_at: Time) -> bool {
     gpus.slots.iter().filter(|slot| slot.fault.is_none()).all(|slot| {
         let running_since = slot.job.running_since();
-        let is_stalled = running_since.is_some_and(|since| since + PATIENCE < wanted_at);
+        let is_stalled = running_since.is_some_and(|since| since + SLOW_GPU_TIMEOUT < wanted_at);
         is_stalled
             || (covers(slot.utilization_asked_at, wanted_at) && running_since != slot.utilization_asked_at)
     })

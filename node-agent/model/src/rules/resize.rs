@@ -56,7 +56,7 @@ fn current(grant: &Grant) -> Settings {
 fn wanted(state: &State, grant: &Grant) -> Option<Settings> {
     let terms = &grant.terms;
     let Pod { priority, fractions, device_plugin_containers, .. } =
-        state.pod(&terms.id.pod_uid).filter(|pod| !pod.has_ended)?;
+        state.pod(&terms.id.pod_uid).filter(|pod| !pod.has_ended && !pod.is_unreadable)?;
     let from_device_plugin =
         terms.gpus.is_empty().then(|| device_plugin_containers.contains(&terms.id.container));
     let mut new = Settings { priority: *priority, from_device_plugin, shortfall: None, ..current(grant) };
@@ -128,6 +128,13 @@ mod tests {
         let lowered_twice = resized(100, 0, &edits[..2]).terms;
         assert_eq!((lowered_twice.limit.0, lowered_twice.watched_limit().0), (20, 100));
         assert_eq!(resized(100, 0, &edits).terms.previous_limit, None);
+    }
+
+    #[test]
+    fn a_pod_that_cannot_be_read_changes_nothing() {
+        let readable = Pod { priority: 7, ..pod(&fraction(10, 20)) };
+        let grant = resized(20, 0, &[readable, Pod { is_unreadable: true, ..Pod::default() }]);
+        assert_eq!((grant.terms.priority, grant.shortfall), (7, None));
     }
 
     #[test]

@@ -49,9 +49,9 @@ pub(crate) struct Gpu {
     /// The time of the sample that `utilization` came with.
     pub(crate) utilization_at: Time,
     /// The containers that have a reclaim request open on this GPU.
-    pub(crate) claimants: BTreeSet<GrantId>,
+    pub(crate) reclaiming: BTreeSet<GrantId>,
     /// Whether a reclaim request has been posted since the last sample was started.
-    pub(crate) has_new_claim: bool,
+    pub(crate) has_new_reclaim_request: bool,
     /// Whether the utilization must be read often, because turns or spilling depend on who is computing.
     pub(crate) needs_utilization: bool,
     /// Whether any memory is spilled from it, so that a container that wakes should be seen soon.
@@ -96,8 +96,8 @@ impl Gpu {
             previous: None,
             utilization: None,
             utilization_at: Time::ZERO,
-            claimants: BTreeSet::new(),
-            has_new_claim: false,
+            reclaiming: BTreeSet::new(),
+            has_new_reclaim_request: false,
             needs_utilization: false,
             has_spilled: false,
             computes_on_spilled: false,

@@ -6,6 +6,8 @@ use crate::prelude::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Pod {
+    /// The agent could not decode the pod, and knows only that it exists.
+    pub is_unreadable: bool,
     pub priority: i32,
     /// For example `deployment/chat`.
     pub workload: String,

@@ -36,7 +36,7 @@ pub(in crate::agent) async fn run(agent: &Agent, client: Client) -> anyhow::Resu
         // The pod still exists, so its grants stay as they are.
         Err(unreadable) => {
             tracing::warn!("the pod {unreadable}");
-            aliquot_model::Pod::default()
+            aliquot_model::Pod { is_unreadable: true, ..aliquot_model::Pod::default() }
         }
     };
     let mut listed = BTreeMap::new();
@@ -66,6 +66,7 @@ fn view(pod: &Pod, prefix: &str) -> aliquot_model::Pod {
     let is_admitted_by_kubelet =
         pod.status.as_ref().is_some_and(|status| status.container_statuses.is_some());
     aliquot_model::Pod {
+        is_unreadable: false,
         priority: pod.spec.as_ref().and_then(|spec| spec.priority).unwrap_or(0),
         workload: workload(pod),
         has_ended: matches!(

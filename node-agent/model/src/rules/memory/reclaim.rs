@@ -36,8 +36,8 @@ pub(super) fn on_posted(state: &mut State, id: &GrantId, hints: &Hints) {
         // An agent that has just started may not know the GPU yet. The guard posts again.
         let Some(gpu) = state.gpus.known.get_mut(uuid) else { continue };
         if container.reclaims.get(uuid).is_none_or(|known| known.number != request.number) {
-            gpu.claimants.insert(id.clone());
-            gpu.has_new_claim = true;
+            gpu.reclaiming.insert(id.clone());
+            gpu.has_new_reclaim_request = true;
         }
     }
     if !is_booked && (hints.notices.claimed_bytes > 0 || !hints.reclaim_requests.is_empty()) {
@@ -128,7 +128,7 @@ pub(super) fn answer(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hin
             reclaim.is_hopeless
         });
         if let Some(gpu) = state.gpus.known.get_mut(uuid).filter(|_| is_hopeless != Some(false)) {
-            gpu.claimants.remove(id);
+            gpu.reclaiming.remove(id);
         }
         if is_hopeless == Some(true) && !may_be_met_elsewhere(state, id, hints) {
             state.outbox.push(Action::Decline(id.clone(), hints.notices.claims));
@@ -142,7 +142,7 @@ fn may_be_met_elsewhere(state: &State, id: &GrantId, hints: &Hints) -> bool {
         return false;
     };
     grant.terms.gpus.iter().filter(|uuid| hints.reclaim_request_on(uuid).is_some()).any(|uuid| {
-        let is_claimant = state.gpus.known.get(uuid).is_some_and(|gpu| gpu.claimants.contains(id));
+        let is_claimant = state.gpus.known.get(uuid).is_some_and(|gpu| gpu.reclaiming.contains(id));
         let is_hopeless = container.reclaims.get(uuid).is_some_and(|reclaim| reclaim.is_hopeless);
         state.gpus.problem(uuid).is_none() && (is_claimant || !is_hopeless)
     })

@@ -14,7 +14,7 @@ use crate::{
 };
 
 /// How long room stays free for the container that it was made for, and how long memory that nobody needs stays out.
-const CALM: Duration = Duration::from_secs(10);
+const COOLDOWN: Duration = Duration::from_secs(10);
 /// What stays free for the driver's page tables, and the least that is worth a move back.
 const SLACK: u64 = 64;
 /// How far a guard's own count can be above NVML's. An order for all of a container's memory allows this much more, or
@@ -42,7 +42,7 @@ struct Member {
     can_shrink: bool,
     idle_since: Option<Time>,
     is_busy: bool,
-    is_calm: bool,
+    has_cooled_down: bool,
 }
 
 pub(crate) fn idle_since(state: &State, grant: &Grant, sample: &Sample, now: Time) -> Option<Time> {
@@ -63,7 +63,7 @@ pub(crate) fn give(
 ) -> Vec<GrantId> {
     let mut members = members(state, sample, now);
     let ahead = state.held().filter_map(|(_, container)| container.on(&sample.gpu).spill.room_ahead);
-    let ahead = ahead.filter(|&(time, _)| now < time + CALM).map(|(_, amount)| amount);
+    let ahead = ahead.filter(|&(time, _)| now < time + COOLDOWN).map(|(_, amount)| amount);
     let free = sample.free.saturating_sub(needs.claimed).0;
     let (mut room, kept) = (Room { free }, ahead.sum::<Mebibytes>().0.saturating_add(SLACK));
 
@@ -110,7 +110,7 @@ fn members(state: &State, sample: &Sample, now: Time) -> Vec<Member> {
             can_shrink: can_shrink(state, grant, sample, now),
             idle_since: idle_since(state, grant, sample, now),
             is_busy: tenancy.is_busy(now),
-            is_calm: tenancy.spill.shrinking_since.is_none_or(|(since, _)| now >= since + CALM),
+            has_cooled_down: tenancy.spill.shrinking_since.is_none_or(|(since, _)| now >= since + COOLDOWN),
         }
     };
     spilling.map(member).collect()
@@ -161,7 +161,7 @@ impl Room {
         }
         // The container that computed last is the likeliest to compute next.
         for index in (0..members.len()).rev() {
-            if members[index].is_calm {
+            if members[index].has_cooled_down {
                 self.grow(members, index, members[index].whole, kept, |_| false);
             }
         }

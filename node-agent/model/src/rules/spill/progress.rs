@@ -11,15 +11,16 @@ use crate::{
 };
 
 /// A container has this long to shrink, and a second more for each gibibyte that leaves its GPU.
-const PATIENCE: Duration = Duration::from_secs(5);
-const LONGEST_PATIENCE: Duration = Duration::from_mins(1);
+const SHRINK_TIMEOUT: Duration = Duration::from_secs(5);
+const LONGEST_SHRINK_TIMEOUT: Duration = Duration::from_mins(1);
 /// A container that could not shrink is not asked again for this long.
-const REST: Duration = Duration::from_secs(10);
+const RETRY_AFTER: Duration = Duration::from_secs(10);
 /// Notebooks move out and back all day, so each container gets one Event of a kind in this time.
 const EVENT_PERIOD: Duration = Duration::from_mins(10);
 
 pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
-    let patience = (PATIENCE + Duration::from_millis(leaving(state, sample, now).0)).min(LONGEST_PATIENCE);
+    let timeout =
+        (SHRINK_TIMEOUT + Duration::from_millis(leaving(state, sample, now).0)).min(LONGEST_SHRINK_TIMEOUT);
     let (mut has_spilled, mut computes_on_spilled) = (false, false);
     for (id, grant) in state.grants.iter_mut().filter(|(_, grant)| grant.terms.has_thread_that_spills()) {
         let Some(container) = &mut grant.container else { continue };
@@ -35,7 +36,7 @@ pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
         if let (Some(Order::Shrink(target)), Some((since, _))) = (spill.order, spill.shrinking_since) {
             if used.bytes() <= target {
                 spill.order = None;
-            } else if obstacle.is_some() || now >= since + patience {
+            } else if obstacle.is_some() || now >= since + timeout {
                 (spill.order, spill.failure) = (None, Some((now, obstacle)));
             }
         }
@@ -64,7 +65,7 @@ pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
 fn leaving(state: &State, sample: &Sample, now: Time) -> Mebibytes {
     let of = |(_, container): (_, &Container)| {
         let spill = &container.on(&sample.gpu).spill;
-        let (_, from) = spill.shrinking_since.filter(|&(since, _)| now < since + LONGEST_PATIENCE)?;
+        let (_, from) = spill.shrinking_since.filter(|&(since, _)| now < since + LONGEST_SHRINK_TIMEOUT)?;
         Some(from.saturating_sub(match spill.order {
             Some(Order::Shrink(target)) => Mebibytes::from_bytes_rounding_down(target),
             _ => sample.used_by(&container.id),
@@ -81,7 +82,7 @@ fn obstacle(container: &Container, sample: &Sample) -> Option<Obstacle> {
 
 /// Why a container that wants to spill cannot shrink now. It completes the sentence "it could not spill, because …".
 pub(crate) fn why_cannot_shrink(state: &State, grant: &Grant, sample: &Sample, now: Time) -> Option<String> {
-    let failure = grant.held()?.on(&sample.gpu).spill.failure.filter(|&(time, _)| now < time + REST);
+    let failure = grant.held()?.on(&sample.gpu).spill.failure.filter(|&(time, _)| now < time + RETRY_AFTER);
     let cause = |(_, obstacle)| match obstacle {
         Some(Obstacle::Immovable) => "too much of its memory cannot move",
         Some(Obstacle::NoHostRoom) => "there is no room under its memory limit or on the node",

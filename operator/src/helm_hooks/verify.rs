@@ -1,9 +1,12 @@
 //! `helm test`: the daemons are ready, and the API server reaches admission.
 
-use std::time::{Duration, Instant};
+use std::{
+    collections::BTreeMap,
+    time::{Duration, Instant},
+};
 
 use aliquot_crds::{
-    GpuFractioningConfig, Reason,
+    Annotations, GpuFractioningConfig, Reason,
     annotations::LIMIT,
     condition::{self, DRA_READY, READY},
     config::{self, AGENT_READY, ConfigSpec},
@@ -54,7 +57,7 @@ async fn working_config(client: &Client) -> anyhow::Result<GpuFractioningConfig>
 }
 
 async fn try_admission(client: &Client, config: &ConfigSpec) -> anyhow::Result<()> {
-    let key = format!("{}main.{LIMIT}", config.fractioning_agent.prefix());
+    let key = Annotations::new(config.fractioning_agent.prefix(), &BTreeMap::new()).key("main", LIMIT);
     let submit = async |limit: &str| {
         let pod: Pod = serde_json::from_value(json!({
             "metadata": { "generateName": "aliquot-test-", "annotations": { &key: limit } },

@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 
 use aliquot_crds::{
     Annotations, Mebibytes,
-    annotations::{DEFAULT_PREFIX, KAI_CONTAINER_KEY, KAI_KEYS, KAI_LIMIT_KEYS, LIMIT, REQUEST},
+    annotations::{
+        DEFAULT_PREFIX, KAI_CONTAINER_KEY, KAI_KEYS, KAI_LIMIT_KEYS, LIMIT, REQUEST, portion_limit_key,
+    },
     condition::first_few,
 };
 use serde::Serialize;
@@ -156,6 +158,7 @@ impl Row {
         // KAI refuses a per-container size beside its own keys.
         let of_kai = KAI_KEYS.into_iter().chain(KAI_LIMIT_KEYS).chain([KAI_CONTAINER_KEY]);
         let mut annotations: Value = of_kai.map(|key| (key, Value::Null)).collect();
+        annotations[portion_limit_key(&self.container)] = Value::Null;
         for (suffix, size) in [(REQUEST, request), (LIMIT, limit)] {
             annotations[Annotations::new(prefix, &BTreeMap::new()).key(&self.container, suffix)] =
                 json!(size);

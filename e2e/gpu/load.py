@@ -53,7 +53,8 @@ def batches_a_second(batch: Callable[[], object], start: float, end: float) -> f
 
 def guard_cpu_seconds() -> float:
     threads = [task for task in Path("/proc/self/task").iterdir() if "aliquot" in (task / "comm").read_text()]
-    return sum(int((task / "schedstat").read_text().split()[0]) for task in threads) / 1e9
+    (thread,) = threads
+    return int((thread / "schedstat").read_text().split()[0]) / 1e9
 
 
 class Products:

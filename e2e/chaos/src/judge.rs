@@ -180,7 +180,8 @@ impl Judge {
         Ok(())
     }
 
-    pub(crate) fn report(&self, table: &mut Table) {
+    /// A long run in which nothing spilled has not tried what it should.
+    pub(crate) fn report(&self, table: &mut Table, is_long: bool) {
         let Tally { samples, excesses, longest_excess, lost_with_mps, ref spilled } = self.tally;
         let on_gpus = self.pods.values().filter(|pod| pod.node.is_some()).count();
         table.note("pods that reached a GPU; readings of the books", format_args!("{on_gpus}; {samples}"));
@@ -189,7 +190,9 @@ impl Judge {
             format_args!("{excesses}; {longest_excess:.1?}"),
         );
         table.note("pods that the quota refused", self.refused_by_quota);
-        table.note("processes that had memory spilled", spilled.len());
+        let least = usize::from(is_long);
+        let goal = format_args!("at least {least}");
+        table.row("processes that had memory spilled", spilled.len(), goal, spilled.len() >= least);
         table.note("containers that went with their sandbox or their node", self.doomed.len());
         table.note("sm-sharing processes that went with their MPS server", lost_with_mps);
     }

@@ -8,9 +8,9 @@ pub(crate) enum Kind {
     Steady,
     /// The same, under MPS with SMs of its own.
     Sharing,
-    /// Takes most of a card on a small request, and comes back when evicted.
+    /// Fills its card to the last mebibytes on a small request, so that others spill. It comes back when evicted.
     Burster,
-    /// Bursts under a compute limit, may spill, and keeps checking its data.
+    /// Bursts under a compute limit, may spill, and keeps allocating and checking its data.
     Spiller,
     /// Goes round the guard, again and again.
     Rogue,
@@ -32,7 +32,7 @@ impl Kind {
         match self {
             Self::Steady => Some([12_288; 2]),
             Self::Sharing => Some([16_384; 2]),
-            Self::Burster => Some([4096, 77_824]),
+            Self::Burster => Some([4096, 81_000]),
             Self::Spiller => Some([640, 900]),
             Self::Rogue => Some([1024; 2]),
             Self::Plain => None,
@@ -43,11 +43,19 @@ impl Kind {
     pub(crate) fn command(self) -> String {
         let each_second = |steps: &str| format!("while printf '{steps}'; do sleep 1; done | probe shell");
         let program = match self {
-            Self::Steady | Self::Sharing => each_second(r"context\nsms\nalloc 6000\nalloc 1000\nalloc 200\n"),
-            Self::Burster => each_second(r"context\nalloc 30000\nalloc 8000\nalloc 2000\nalloc 500\n"),
+            Self::Steady | Self::Sharing => {
+                each_second(r"context\nsms\nalloc 6000\nalloc 1000\nalloc 200\nalloc 10\n")
+            }
+            Self::Burster => each_second(
+                r"context\nalloc 30000\nalloc 8000\nalloc 2000\nalloc 500\nalloc 100\nalloc 20\nalloc 4\n",
+            ),
             Self::Spiller => {
-                let steps = r"printf 'context\nalloc 100\ndata 16\nalloc 100\ndata 16\n'; while echo check; do sleep 1; done";
-                format!("({steps}) | probe shell | grep -q 'data has changed' && WRONG_RESULT=1 probe hold 1")
+                let first = r"printf 'context\nalloc 100\ndata 16\nalloc 100\ndata 16\n'";
+                let again =
+                    r"while printf 'data 4\ncheck\n'; do sleep 2; printf 'check\nfree-data\n'; sleep 1; done";
+                // Error 700 is an address with no memory behind it.
+                let is_wrong = "grep -qE 'data has changed| 700$'";
+                format!("({first}; {again}) | probe shell | {is_wrong} && WRONG_RESULT=1 probe hold 1")
             }
             // It keeps growing, because an agent that rebuilds a grant leaves a container what it already holds.
             Self::Rogue => {

@@ -111,7 +111,7 @@ pub fn run(cluster: &Cluster, options: &Options, table: &mut Table) -> anyhow::R
 
     table.begin("chaos");
     table.note(format_args!("faults, with seed {}", options.seed), options.faults);
-    trial.judge().report(table);
+    trial.judge().report(table, options.faults >= 200);
     table.note(
         "from the last fault until Kubernetes starts a plain pod on each node, s",
         recovery.as_secs() + 1,

@@ -71,7 +71,7 @@ fn resize(pod: &Pod<'_>, gibibytes: u64) -> Outcome {
 fn assert_held_to(pod: &Pod<'_>, mebibytes: u64) -> Outcome {
     pod.fraction("Enforced")?;
     assert_eq!(pod.total_mebibytes()?, mebibytes);
-    assert_ne!(pod.probe(&[])?.ask(&format!("create {}", mebibytes + 2))?, "ok");
+    assert_eq!(pod.probe(&[])?.ask(&format!("create {}", mebibytes + 2))?, "refused");
     Ok(())
 }
 

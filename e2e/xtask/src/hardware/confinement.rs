@@ -1,6 +1,6 @@
 //! Unmodified programs on a partition, and what a container can do to the real MPS.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use serde_json::json;
 use testbed::{Run, Table, figure, until};
 
@@ -75,18 +75,16 @@ pub(super) fn mps(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     table.equal("its neighbour then allocates", clients[1].ask("alloc 2")?.as_str(), "ok");
 
     let mut listed = listing.lines().filter_map(|line| line.split_whitespace().next()?.parse::<u32>().ok());
-    if let Some(neighbour) = listed.nth(1) {
-        let command =
-            format!("echo terminate_client {server} {neighbour} | nvidia-cuda-mps-control 2>&1; true");
-        println!("{}", pods[1].shell(&command)?);
-        table.equal(
-            "after a user other than root asks MPS to terminate it, a client gets",
-            clients[1].ask("alloc 2")?.as_str(),
-            "ok",
-        );
-        as_root(&format!("terminate_client {server} {neighbour}"))?;
-        table.note("after root asks MPS to terminate it, the neighbour gets", clients[1].ask("alloc 2")?);
-    }
+    let neighbour = listed.nth(1).context("MPS lists fewer than two clients")?;
+    let command = format!("echo terminate_client {server} {neighbour} | nvidia-cuda-mps-control 2>&1; true");
+    println!("{}", pods[1].shell(&command)?);
+    table.equal(
+        "after a user other than root asks MPS to terminate it, a client gets",
+        clients[1].ask("alloc 2")?.as_str(),
+        "ok",
+    );
+    as_root(&format!("terminate_client {server} {neighbour}"))?;
+    table.note("after root asks MPS to terminate it, the neighbour gets", clients[1].ask("alloc 2")?);
     as_root("quit")?;
     table.note(
         "after root tells MPS to quit, a new process gets",

@@ -98,6 +98,8 @@ pub(crate) fn run(assets: &Assets, names: &[String]) -> anyhow::Result<()> {
             if let Err(error) = check(&rig, &mut table) {
                 eprintln!("{error:#}\n{}", rig.cluster.diagnosis());
                 table.row("the check ran to its end", "no", "yes", false);
+                // The check may have left them on.
+                guarantees::switch(&rig, false)?;
             }
         }
     }

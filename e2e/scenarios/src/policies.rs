@@ -1,11 +1,5 @@
 //! `GpuFractionPolicy`: defaults, maximums and the quota.
 
-use std::{
-    fs::File,
-    io::Write,
-    os::{fd::AsRawFd, unix::net::UnixStream},
-};
-
 use anyhow::ensure;
 use serde_json::{Value, json};
 use testbed::{Cluster, PodPlan, Run, annotation_key, until};
@@ -71,22 +65,11 @@ fn create_at_once<'a>(
     cluster: &Cluster,
     pods: impl Iterator<Item = PodPlan<'a>>,
 ) -> anyhow::Result<Vec<String>> {
-    cluster.daemon("api-proxy", None, &["kubectl", "proxy", "--unix-socket=api.sock"])?;
-    // The socket's own path may be too long for an address.
-    let folder = File::open(cluster.folder())?;
-    let connect = || Ok(UnixStream::connect(format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd()))?);
-    until("the proxy listens", connect)?;
     let send = |pod: PodPlan<'_>| {
-        let (mut stream, body) = (connect()?, pod.manifest().to_string());
-        let headers =
-            format!("Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {}", body.len());
-        write!(stream, "POST /api/v1/namespaces/default/pods HTTP/1.0\r\n{headers}\r\n\r\n{body}")?;
-        Ok(stream)
+        cluster.send("POST", "/api/v1/namespaces/default/pods", &pod.manifest().to_string())
     };
     let streams = pods.map(send).collect::<anyhow::Result<Vec<_>>>()?;
-    let answers = streams.into_iter().map(std::io::read_to_string).collect::<Result<_, _>>();
-    cluster.stop_daemon("api-proxy", "TERM")?;
-    Ok(answers?)
+    Ok(streams.into_iter().map(std::io::read_to_string).collect::<Result<_, _>>()?)
 }
 
 #[test(each_scheduler)]

@@ -101,8 +101,8 @@ impl Installation {
         }
         // The agent hears of the last pod's end a moment after the test does.
         until("the node is idle and healthy", || {
-            let objects = self.cluster.get("gpunode/node1 gpufractioningconfig/default")?;
-            let [node, config] = [0, 1].map(|index| &objects["items"][index]["status"]);
+            let node = self.cluster.get("gpunode/node1")?["status"].take();
+            let config = self.cluster.get("gpufractioningconfig/default")?["status"].take();
             ensure!(config["conditions"][0]["status"] == "True", "the config says {}", config["conditions"]);
             let is_claimed = |gpu: &Value| gpu["offer"]["claims"].as_u64() > Some(0);
             ensure!(!items(&node["gpus"]).iter().any(is_claimed), "it has claims: {}", node["gpus"]);
@@ -115,10 +115,13 @@ impl Installation {
 }
 
 fn settings(cluster: &Cluster) -> anyhow::Result<Settings> {
-    let objects = cluster.get("node/node1 namespace/default gpufractioningconfig/default")?;
-    let [node, namespace, config] = [0, 1, 2].map(|index| &objects["items"][index]);
+    let (node, config) = (cluster.get("node/node1")?, cluster.get("gpufractioningconfig/default")?);
+    let namespace = cluster.read("/api/v1/namespaces/default")?;
     let values: Value = cluster.helm("get values aliquot --output=json")?.parse()?;
-    let pods = "get pods --all-namespaces --field-selector=metadata.namespace!=aliquot --output=name";
+    let names = |path: &str| {
+        let list = cluster.read(path)?;
+        anyhow::Ok(items(&list["items"]).iter().map(|item| item["metadata"]["name"].clone()).collect())
+    };
     Ok(vec![
         ("the node's labels", node["metadata"]["labels"].clone()),
         ("the node's cordon", node["spec"]["unschedulable"].clone()),
@@ -127,8 +130,8 @@ fn settings(cluster: &Cluster) -> anyhow::Result<Settings> {
         ("the config", config["spec"].clone()),
         // Helm prints no values as null or as an empty map.
         ("the chart's values", if values.is_null() { json!({}) } else { values }),
-        ("the pods", cluster.kubectl(pods)?.into()),
-        ("the policies", cluster.kubectl("get gpufractionpolicies --all-namespaces --output=name")?.into()),
+        ("the pods", names("/api/v1/pods?fieldSelector=metadata.namespace!=aliquot")?),
+        ("the policies", names("/apis/aliquot.dev/v1alpha1/gpufractionpolicies")?),
         ("the driver", cluster.ask_driver_on(1, &json!("Describe"))?),
         (
             "the toolkit's files",
@@ -150,7 +153,7 @@ fn a_cluster_is_used_again_only_after_a_test_that_passed_and_put_everything_back
     assert!(complaint().contains("the node's labels"));
     lease.kubectl("label node node1 left-")?;
     let pod = lease.pod("left-behind").never_scheduled().create()?;
-    assert!(complaint().contains("pod/left-behind"));
+    assert!(complaint().contains(r#"the pods to ["left-behind"]"#));
     drop(pod);
     installation.check_clean()?;
 

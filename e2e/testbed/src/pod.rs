@@ -24,7 +24,7 @@ pub fn annotation_key(suffix: &str) -> String {
 impl Cluster {
     /// The messages of the Events that match a field selector.
     pub fn events(&self, selector: &str) -> anyhow::Result<Vec<String>> {
-        let events = self.get(&format!("events --field-selector={selector}"))?;
+        let events = self.read(&format!("/api/v1/namespaces/default/events?fieldSelector={selector}"))?;
         Ok(events["items"]
             .as_array()
             .into_iter()
@@ -130,7 +130,9 @@ impl Pod<'_> {
     /// Waits until the log has this text, and returns all of it.
     pub fn log_with(&self, text: &str) -> anyhow::Result<String> {
         until(&format!("{} logs {text:?}", self.name), || {
-            let log = self.cluster.kubectl(&format!("logs {}", self.name))?;
+            let log = self
+                .cluster
+                .read_text(&format!("/api/v1/namespaces/default/pods/{}/log?container=main", self.name))?;
             ensure!(log.contains(text), "its log is {log:?}");
             Ok(log)
         })

@@ -108,7 +108,7 @@ fn start_api_server(cluster: &Cluster, plan: &Plan) -> anyhow::Result<()> {
         words.push("--admission-control-config-file=admission.yaml");
     }
     cluster.daemon("api-server", None, &words)?;
-    until("the API server is ready", || cluster.kubectl("get --raw=/readyz")).map(drop)
+    cluster.start_api_proxy()
 }
 
 /// KAI's stand-in changes pods through a `MutatingAdmissionPolicy`, which Kubernetes 1.30 lacks. There, each pod must

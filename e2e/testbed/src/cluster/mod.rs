@@ -2,6 +2,7 @@
 //!
 //! All of it lives in one private PID namespace. The control plane and each node have their own network and mounts.
 
+mod api;
 mod control_plane;
 mod driver;
 mod node;
@@ -22,7 +23,6 @@ use std::{
 
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
-use serde_json::Value;
 
 pub use self::processes::Process;
 use crate::{Assets, Gpus, Run, Scheduler, Variant, host, until};
@@ -173,10 +173,6 @@ impl Cluster {
     /// Runs Helm in Aliquot's namespace, with arguments that hold no spaces.
     pub fn helm(&self, arguments: &str) -> anyhow::Result<String> {
         self.command("helm").arg("--namespace=aliquot").args(arguments.split(' ')).read()
-    }
-
-    pub fn get(&self, arguments: &str) -> anyhow::Result<Value> {
-        Ok(serde_json::from_str(&self.kubectl(&format!("get --output=json {arguments}"))?)?)
     }
 
     pub fn apply(&self, manifest: &str) -> anyhow::Result<()> {

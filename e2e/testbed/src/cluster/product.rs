@@ -32,11 +32,11 @@ impl Cluster {
             config["status"]["observedGeneration"] == config["metadata"]["generation"],
             "the status is old"
         );
-        self.check_admission(&config["spec"])?;
         ensure!(
             conditions[0]["status"] == "True" && conditions[1]["reason"] == "AllPodsReady",
             "{conditions:?}"
         );
+        self.check_admission(&config["spec"])?;
         if config["spec"]["dra"]["enabled"] == true && self.scheduler != Scheduler::Kai {
             let nodes = if self.scheduler == Scheduler::Both { "node2" } else { "--all" };
             self.kubectl(&format!("wait gpunodes {nodes} --timeout=0 --for=condition=DraReady"))?;
@@ -47,7 +47,7 @@ impl Cluster {
 
     /// Fails until every operator replica is up to date, and admission does what the config says.
     fn check_admission(&self, config: &Value) -> anyhow::Result<()> {
-        let operator = self.get("deployment/aliquot-operator --namespace=aliquot")?;
+        let operator = self.read("/apis/apps/v1/namespaces/aliquot/deployments/aliquot-operator")?;
         let counts = ["replicas", "updatedReplicas", "readyReplicas"].map(|count| &operator["status"][count]);
         ensure!(counts == [&operator["spec"]["replicas"]; 3], "the operator is rolling out");
         let prefix = config["fractioningAgent"]["annotationPrefix"].as_str().unwrap_or_default();
@@ -86,13 +86,12 @@ impl Cluster {
     }
 
     pub fn ask_agent_on(&self, node: u32, port_and_path: &str) -> anyhow::Result<String> {
-        let selection = format!(
-            "--selector=app.kubernetes.io/name=aliquot-agent --field-selector=spec.nodeName=node{node}"
-        );
-        let pod = self.kubectl(&format!(
-            "get pods --namespace=aliquot {selection} --output=jsonpath={{.items[0].metadata.name}}"
+        let pods = "/api/v1/namespaces/aliquot/pods";
+        let agents = self.read(&format!(
+            "{pods}?labelSelector=app.kubernetes.io/name=aliquot-agent&fieldSelector=spec.nodeName=node{node}"
         ))?;
+        let pod = agents["items"][0]["metadata"]["name"].as_str().context("the node has no agent")?;
         let (port, path) = port_and_path.split_once('/').unwrap_or_default();
-        self.kubectl(&format!("get --raw=/api/v1/namespaces/aliquot/pods/{pod}:{port}/proxy/{path}"))
+        self.read_text(&format!("{pods}/{pod}:{port}/proxy/{path}"))
     }
 }

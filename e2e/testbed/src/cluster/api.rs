@@ -1,0 +1,65 @@
+//! Reads from the API server through one `kubectl proxy`. Tests poll often, and starting kubectl for each poll would take
+//! much of a small machine.
+
+use std::{
+    fs::File,
+    io::{self, Write},
+    os::{fd::AsRawFd, unix::net::UnixStream},
+};
+
+use anyhow::{Context, ensure};
+use serde_json::Value;
+
+use super::Cluster;
+use crate::{process::PATIENCE, until};
+
+/// The kinds that tests poll, and the path of their objects. Those of the default namespace are meant.
+const COLLECTIONS: [(&str, &str); 5] = [
+    ("pod", "/api/v1/namespaces/default/pods"),
+    ("node", "/api/v1/nodes"),
+    ("gpufraction", "/apis/aliquot.dev/v1alpha1/namespaces/default/gpufractions"),
+    ("gpunode", "/apis/aliquot.dev/v1alpha1/gpunodes"),
+    ("gpufractioningconfig", "/apis/gpu-fractioning.kai.scheduler/v1alpha1/gpufractioningconfigs"),
+];
+
+impl Cluster {
+    pub(super) fn start_api_proxy(&self) -> anyhow::Result<()> {
+        self.daemon("api-proxy", None, &["kubectl", "proxy", "--unix-socket=api.sock"])?;
+        until("the API server is ready", || self.read_text("/readyz")).map(drop)
+    }
+
+    /// What `kubectl get` gives for these arguments, which hold no spaces.
+    pub fn get(&self, arguments: &str) -> anyhow::Result<Value> {
+        let (kind, name) = arguments.split_once('/').unwrap_or_default();
+        match COLLECTIONS.iter().find(|(known, _)| *known == kind && !name.contains(' ')) {
+            Some((_, path)) => self.read(&format!("{path}/{name}")),
+            None => Ok(self.kubectl(&format!("get --output=json {arguments}"))?.parse()?),
+        }
+    }
+
+    /// The object or list at a path of the API. As with kubectl, an object has no managed fields.
+    pub fn read(&self, path: &str) -> anyhow::Result<Value> {
+        let mut object: Value = self.read_text(path)?.parse()?;
+        object["metadata"].as_object_mut().map(|metadata| metadata.remove("managedFields"));
+        Ok(object)
+    }
+
+    pub(crate) fn read_text(&self, path: &str) -> anyhow::Result<String> {
+        let answer = io::read_to_string(self.send("GET", path, "")?)?;
+        let (head, body) = answer.split_once("\r\n\r\n").context("the proxy gave no answer")?;
+        ensure!(head.split(' ').nth(1) == Some("200"), "GET {path} failed: {body}");
+        Ok(body.trim().into())
+    }
+
+    /// Sends a request as the administrator. The whole HTTP answer can be read from the result, up to its end.
+    pub fn send(&self, method: &str, path: &str, json: &str) -> anyhow::Result<UnixStream> {
+        // The socket's own path may be too long for an address.
+        let folder = File::open(&self.folder)?;
+        let mut stream = UnixStream::connect(format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd()))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        let headers =
+            format!("Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {}", json.len());
+        stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{json}").as_bytes())?;
+        Ok(stream)
+    }
+}

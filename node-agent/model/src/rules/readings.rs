@@ -8,7 +8,7 @@ use crate::{
     action::{Action, Plan, ReadGpu},
     observation::DriverFault,
     prelude::*,
-    state::{Gpu, Gpus, Grant, Slot, State, TimedSample},
+    state::{Gpu, Gpus, Grant, Slot, Spilled, State, TimedSample},
     values::{Description, Driver, GrantId, Sample, Time},
 };
 
@@ -94,11 +94,11 @@ fn next_reading(
     let is_urgent = works && (utilization || has_new_reclaim_request || slot.gpu.is_none());
     let has_containers = period == SAMPLE_PERIOD && works;
     let is_scheduled = works && gpu.as_ref().is_some_and(|gpu| gpu.needs_utilization);
-    let period = match gpu.as_ref() {
+    let period = match gpu.as_ref().map(|gpu| gpu.spilled) {
         _ if !works => SAMPLE_PERIOD,
-        Some(gpu) if gpu.computes_on_spilled => FASTEST_PERIOD,
-        Some(gpu) if gpu.has_spilled => FAST_PERIOD,
-        _ => period,
+        Some(Spilled::OfBusyContainer) => FASTEST_PERIOD,
+        Some(Spilled::OfIdleContainers) => FAST_PERIOD,
+        Some(Spilled::Nothing) | None => period,
     };
     let has_started = if is_urgent { slot.job.start(now) } else { slot.job.start_every(period, now, plan) };
     if !has_started {

@@ -54,10 +54,7 @@ pub(crate) struct Gpu {
     pub(crate) has_new_reclaim_request: bool,
     /// Whether the utilization must be read often, because turns or spilling depend on who is computing.
     pub(crate) needs_utilization: bool,
-    /// Whether any memory is spilled from it, so that a container that wakes should be seen soon.
-    pub(crate) has_spilled: bool,
-    /// Whether a container whose memory is spilled from it is busy.
-    pub(crate) computes_on_spilled: bool,
+    pub(crate) spilled: Spilled,
     /// The trial that proves that memory can spill from this GPU. `None` until a container has wanted to spill there.
     pub(crate) round_trip: Option<RoundTrip>,
     pub(crate) dying: BTreeMap<Pid, Dying>,
@@ -66,6 +63,14 @@ pub(crate) struct Gpu {
     pub(crate) mps_server_memory: Option<Mebibytes>,
     /// How many samples in a row had much memory that belongs to no process, and how much that was at first.
     pub(crate) unaccounted: Option<(u32, Mebibytes)>,
+}
+
+/// Whose memory is spilled from a GPU. The later the variant, the more often the GPU is sampled.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Spilled {
+    Nothing,
+    OfIdleContainers,
+    OfBusyContainer,
 }
 
 #[derive(Default)]
@@ -99,8 +104,7 @@ impl Gpu {
             reclaiming: BTreeSet::new(),
             has_new_reclaim_request: false,
             needs_utilization: false,
-            has_spilled: false,
-            computes_on_spilled: false,
+            spilled: Spilled::Nothing,
             round_trip: None,
             dying: BTreeMap::new(),
             unbooked: vec![],

@@ -6,7 +6,7 @@ use aliquot_ledger::{Obstacle, Order};
 use super::wanted::{is_wanted, why_not};
 use crate::{
     prelude::*,
-    state::{Container, Grant, State},
+    state::{Container, Grant, Spilled, State},
     values::{Sample, Time},
 };
 
@@ -21,7 +21,7 @@ const EVENT_PERIOD: Duration = Duration::from_mins(10);
 pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
     let timeout =
         (SHRINK_TIMEOUT + Duration::from_millis(leaving(state, sample, now).0)).min(LONGEST_SHRINK_TIMEOUT);
-    let (mut has_spilled, mut computes_on_spilled) = (false, false);
+    let mut whose = Spilled::Nothing;
     for (id, grant) in state.grants.iter_mut().filter(|(_, grant)| grant.terms.has_thread_that_spills()) {
         let Some(container) = &mut grant.container else { continue };
         let (used, spilled) = (sample.used_by(&container.id), container.spilled(sample));
@@ -53,11 +53,13 @@ pub(crate) fn note(state: &mut State, sample: &Sample, now: Time) {
             state.events.on_pod(id, key, Reason::GpuMemoryRestored.because(message));
         }
         (spill.is_spilled, spill.has_grown) = (is_spilled, spill.has_grown && is_spilled);
-        has_spilled |= is_spilled;
-        computes_on_spilled |= is_spilled && container.on(&sample.gpu).is_busy(now);
+        if is_spilled {
+            let is_busy = container.on(&sample.gpu).is_busy(now);
+            whose = whose.max(if is_busy { Spilled::OfBusyContainer } else { Spilled::OfIdleContainers });
+        }
     }
     if let Some(gpu) = state.gpus.known.get_mut(&sample.gpu) {
-        (gpu.has_spilled, gpu.computes_on_spilled) = (has_spilled, computes_on_spilled);
+        gpu.spilled = whose;
     }
 }
 

@@ -164,6 +164,15 @@ fn only_an_order_for_all_of_the_memory_allows_for_a_guard_that_counts_more_than_
 }
 
 #[test]
+fn a_late_move_does_not_count_twice_in_the_peak() {
+    let mut node = node();
+    hold(&mut node, 7, 0, &[Tenant("a", 3000, 0, true)], 500);
+    hold(&mut node, 2, 0, &[Tenant("a", 3000, 2000, true)], 0);
+    let usage = node.state.usage(node.now).node.containers;
+    assert_eq!(usage.iter().map(|container| container.peak).max(), Some(Mebibytes(3000)));
+}
+
+#[test]
 fn nobody_is_evicted_for_a_burst() {
     let mut node = node();
     hold(&mut node, 20, 0, &[Tenant("evictable", 9000, 0, false), Tenant("b", 1000, 5000, true)], 0);

@@ -1,7 +1,7 @@
 #!/bin/sh
 # The GPU kit's entry point. It needs root, an NVIDIA driver, and a python3 with PyTorch, Triton, JAX, CuPy and pynvml.
 #
-#   ./run [CHECK...]                runs the hardware checks, or those named, and prints a table
+#   ./run [CHECK...]                runs the hardware checks, or those named in that order, and prints a table
 #   ./run record FOLDER [NAME...]   records the driver's calls for e2e/recordings
 #   ./run round-trip [RECORDING]    moves a process's GPU memory to the host and back
 set -eu

@@ -59,7 +59,9 @@ impl<'a> Workload<'a> {
 
     fn create(&mut self, kind: Kind, oddities: Oddities) -> anyhow::Result<String> {
         let name = format!("{kind:?}-{}", self.trial.judge().pods.len()).to_lowercase();
-        let node = json!({ "kubernetes.io/hostname": format!("node{}", self.rng.u8(1..=2)) });
+        // Memory spills only where a burster has filled the card, so these two kinds meet on one node.
+        let node = if matches!(kind, Kind::Spiller | Kind::Burster) { 1 } else { self.rng.u8(1..=2) };
+        let node = json!({ "kubernetes.io/hostname": format!("node{node}") });
         let mut plan = self.trial.cluster.pod(&name).spec("nodeSelector", node);
         plan = plan.container("env", json!([{ "name": "POD", "value": name }]));
         if let Some([request, limit]) = kind.sizes() {

@@ -77,10 +77,8 @@ pub(crate) fn run(assets: &Assets, names: &[String]) -> anyhow::Result<()> {
     let python = python.context("the checks need a python3, under /usr or /opt, with PyTorch and pynvml")?;
     let (mut table, started) = (Table::default(), Instant::now());
     for (scheduler, checks) in [(Scheduler::Kai, &CHECKS[..]), (Scheduler::Kube, &STOCK_SCHEDULER_CHECKS)] {
-        let wanted: Vec<_> = checks
-            .iter()
-            .filter(|(name, _)| names.is_empty() || names.iter().any(|wanted| wanted == name))
-            .collect();
+        let chosen = names.iter().filter_map(|name| checks.iter().find(|check| check.0 == name));
+        let wanted: Vec<_> = if names.is_empty() { checks.iter().collect() } else { chosen.collect() };
         if wanted.is_empty() {
             continue;
         }

@@ -61,18 +61,31 @@ impl Cuda {
         self.free(marks).map(|()| format!("count={count} used={used}"))
     }
 
-    /// Does what the CUDA runtime does: gets the primary context from a private table, and makes it current with a
-    /// function from `cuGetProcAddress`.
     pub(crate) fn use_device_like_the_runtime(&self) -> anyhow::Result<()> {
+        self.call_like_the_runtime(c"cuCtxSetCurrent", 4000)
+    }
+
+    /// Launches a kernel and waits as `cudaDeviceSynchronize` does. Fails if the kernel has not ended then.
+    pub(crate) fn synchronize_like_the_runtime(&self) -> anyhow::Result<()> {
+        let marks = self.alloc(MOST_SMS as u64)?;
+        self.launch("census", marks)?;
+        self.call_like_the_runtime(c"cuCtxSynchronize", 13000)?;
+        call!(self, cuStreamQuery(0 => usize))?;
+        Ok(self.free(marks)?)
+    }
+
+    /// Does what the CUDA runtime does: gets the primary context from a private table, and passes it to a function from
+    /// `cuGetProcAddress`.
+    fn call_like_the_runtime(&self, name: &CStr, version: c_int) -> anyhow::Result<()> {
         type GetPrimary = unsafe extern "C" fn(&mut usize, c_int) -> c_int;
         let (mut table, mut context) = (None, 0);
         call!(self, cuGetExportTable(&mut table => &mut Option<&[Option<GetPrimary>; 3]>, &RUNTIME_TABLE => &[u8; 16]))?;
         let get_primary = table.and_then(|table| table[2]).context("the table is empty")?;
         // SAFETY: these are the two functions' types.
         let codes = unsafe {
-            let set_current: Option<unsafe extern "C" fn(usize) -> c_int> =
-                mem::transmute(self.look_up(c"cuCtxSetCurrent", 4000, 0)?);
-            [get_primary(&mut context, 0), set_current.context("there is no cuCtxSetCurrent")?(context)]
+            let function: Option<unsafe extern "C" fn(usize) -> c_int> =
+                mem::transmute(self.look_up(name, version, 0)?);
+            [get_primary(&mut context, 0), function.context("the driver lacks the function")?(context)]
         };
         ensure!(codes == [0, 0], "CUDA returned {codes:?}");
         Ok(())

@@ -42,6 +42,7 @@ fn step(cuda: &Cuda, held: &mut Held, words: &[&str]) -> anyhow::Result<Option<S
         ["context"] => cuda.use_device(0)?,
         ["context", ordinal] => cuda.use_device(ordinal.parse()?)?,
         ["runtime-context"] => cuda.use_device_like_the_runtime()?,
+        ["runtime-synchronize"] => cuda.synchronize_like_the_runtime()?,
         ["own-context"] => cuda.create_context()?,
         ["own-green-context"] => cuda.create_green_context()?,
         ["destroy-context"] => cuda.destroy_context()?,

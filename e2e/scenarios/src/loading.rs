@@ -50,8 +50,8 @@ fn the_partition_library_exports_no_launch_call_and_names_no_version_of_glibc() 
     assert_eq!(
         exports.join(" "),
         "cuCtxCreate_v2 cuCtxCreate_v3 cuCtxCreate_v4 cuCtxDestroy_v2 cuCtxPushCurrent_v2 cuCtxSetCurrent \
-         cuDeviceGetAttribute cuDeviceGetDevResource cuDevicePrimaryCtxReset cuDevicePrimaryCtxReset_v2 \
-         cuDevicePrimaryCtxRetain cuGetProcAddress cuGetProcAddress_v2 dlsym"
+         cuCtxSynchronize_v2 cuDeviceGetAttribute cuDeviceGetDevResource cuDevicePrimaryCtxReset \
+         cuDevicePrimaryCtxReset_v2 cuDevicePrimaryCtxRetain cuGetProcAddress cuGetProcAddress_v2 dlsym"
     );
     assert_eq!(needed, ["libdl.so.2"]);
     assert!(

@@ -46,7 +46,7 @@ fn every_way_to_get_a_context_is_confined() -> Outcome {
     let _first = under_mps(&cluster, "first-groups").share("20%").start()?;
     let pod = under_mps(&cluster, "confined").share("20%").start()?;
     for (steps, census) in [
-        (&["runtime-context"][..], "sms"),
+        (&["runtime-context", "runtime-synchronize"][..], "sms"),
         (&["context"], "in-thread runtime-context sms"),
         (&["own-context"], "sms"),
         (&["context", "own-context", "destroy-context"], "sms"),

@@ -134,6 +134,12 @@ impl Confined {
     }
 }
 
+/// The green context that replaces this one, if it is the primary context of a confined device.
+pub(crate) fn green_in_place_of(context: Handle) -> Option<Handle> {
+    let state = DEVICES.iter().find(|state| state.primary.load(Relaxed) == context)?;
+    Some(state.green.load(Acquire)).filter(|green| !green.is_null())
+}
+
 pub(crate) fn as_context(green: Handle) -> Result<Handle, Error> {
     let mut context = null_mut();
     driver!(cuCtxFromGreenCtx(&mut context => &mut Handle, green => Handle)).map(|()| context)

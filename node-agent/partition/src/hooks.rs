@@ -8,7 +8,7 @@ use core::{
 };
 
 use crate::{
-    confinement::{Confined, as_context, current},
+    confinement::{Confined, as_context, current, green_in_place_of},
     cuda::{Device, Handle, Resource, SM_COUNT_ATTRIBUTE, SM_RESOURCE, Status, driver},
 };
 
@@ -82,6 +82,17 @@ pub(crate) unsafe extern "C" fn cuCtxSetCurrent(context: Handle) -> Status {
 pub(crate) unsafe extern "C" fn cuCtxPushCurrent_v2(context: Handle) -> Status {
     driver!(cuCtxPushCurrent_v2(context => Handle))?;
     replace_primary(context)
+}
+
+/// CUDA 13's `cudaDeviceSynchronize` names the primary context here. The driver then returns without waiting for graphs
+/// that run in the green context.
+#[unsafe(no_mangle)]
+pub(crate) unsafe extern "C" fn cuCtxSynchronize_v2(context: Handle) -> Status {
+    if let Some(green) = green_in_place_of(context) {
+        let green = as_context(green)?;
+        driver!(cuCtxSynchronize_v2(green => Handle))?;
+    }
+    driver!(cuCtxSynchronize_v2(context => Handle))
 }
 
 /// If the context just made current is a confined device's primary one, puts the green one in its place.

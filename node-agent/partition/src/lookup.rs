@@ -13,8 +13,8 @@ use crate::{
     cuda::{Status, c_name, driver},
     hooks::{
         cuCtxCreate_v2, cuCtxCreate_v3, cuCtxCreate_v4, cuCtxDestroy_v2, cuCtxPushCurrent_v2,
-        cuCtxSetCurrent, cuDeviceGetAttribute, cuDeviceGetDevResource, cuDevicePrimaryCtxReset,
-        cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxRetain,
+        cuCtxSetCurrent, cuCtxSynchronize_v2, cuDeviceGetAttribute, cuDeviceGetDevResource,
+        cuDevicePrimaryCtxReset, cuDevicePrimaryCtxReset_v2, cuDevicePrimaryCtxRetain,
     },
     loader::{Dlsym, driver_function, system_dlsym},
 };
@@ -48,6 +48,7 @@ static HOOKS: &[Hook] = hooks![
     cuCtxDestroy_v2 = cuCtxDestroy 4000,
     cuCtxPushCurrent_v2 = cuCtxPushCurrent 4000,
     cuCtxSetCurrent = cuCtxSetCurrent 4000,
+    cuCtxSynchronize_v2 = cuCtxSynchronize 13000,
     cuDeviceGetAttribute = cuDeviceGetAttribute 2000,
     cuDeviceGetDevResource = cuDeviceGetDevResource 12040,
     cuDevicePrimaryCtxReset = cuDevicePrimaryCtxReset 7000,
@@ -92,7 +93,11 @@ fn substitute(name: &CStr, found: &mut *mut c_void, flags: u64) {
         let asked = driver!(cuGetProcAddress(
             name.as_ptr() => *const c_char, &mut original => &mut *mut c_void, hook.version => c_int, flags => u64
         ));
-        asked.is_ok() && !original.is_null() && original == *found
+        // A driver that is older than the hook may answer with an older version of the function.
+        asked.is_ok()
+            && original == *found
+            && !original.is_null()
+            && !driver_function(hook.exported_name).is_null()
     };
     if let Some(hook) = HOOKS.iter().filter(|hook| hook.base_name == name).find(wraps_found) {
         *found = hook.address;

@@ -3,18 +3,38 @@
 use std::{
     ffi::{CStr, c_char, c_int},
     hint::black_box,
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
 use super::{
     errors::{INVALID_CONTEXT, INVALID_VALUE},
     memory::cuMemcpyHtoD_v2,
     sm_groups::sm_count,
-    state::with_cuda,
+    state::{current_handle, with_cuda},
 };
 use crate::protocol::Request;
 
 /// `census` marks each SM that it runs on, `spin` never ends, and `crash` causes a GPU fault.
 const KERNELS: [&CStr; 3] = [c"census", c"spin", c"crash"];
+
+const NOT_READY: c_int = 600;
+
+/// The context of the latest launch, until the program has waited for it.
+static UNFINISHED: AtomicUsize = AtomicUsize::new(0);
+
+/// Waits only for the context that it is given. On r580, waiting for a primary context does not cover the graphs of its
+/// green contexts.
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn cuCtxSynchronize_v2(context: usize) -> c_int {
+    let context = if context == 0 { current_handle() } else { context };
+    _ = UNFINISHED.compare_exchange(context, 0, Relaxed, Relaxed);
+    with_cuda(|cuda| cuda.context(context).map(drop))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuStreamQuery(_stream: usize) -> c_int {
+    if UNFINISHED.load(Relaxed) == 0 { 0 } else { NOT_READY }
+}
 
 #[unsafe(no_mangle)]
 extern "C" fn cuModuleLoadData(module: &mut usize, _text: *const c_char) -> c_int {
@@ -52,6 +72,7 @@ fn launch(kernel: usize, sms: &mut u32) -> c_int {
             return Err(INVALID_CONTEXT);
         }
         *sms = sm_count(sm_groups);
+        UNFINISHED.store(current_handle(), Relaxed);
         Request::Launch { gpu, sm_groups, endless: KERNELS.get(kernel) == Some(&c"spin") }
             .send::<()>()
             .or(Err(INVALID_VALUE))?;

@@ -25,6 +25,7 @@ fn find(name: &[u8], version: c_int, flags: u64) -> Option<*const ()> {
         (b"cuCtxPushCurrent", 4000..) => contexts::cuCtxPushCurrent_v2 as _,
         (b"cuCtxSetCurrent", 99000..) => cuCtxSetCurrent_v2 as _,
         (b"cuCtxSetCurrent", 4000..) => contexts::cuCtxSetCurrent as _,
+        (b"cuCtxSynchronize", 13000..) => kernels::cuCtxSynchronize_v2 as _,
         (b"cuDeviceGetAttribute", _) => devices::cuDeviceGetAttribute as _,
         (b"cuDeviceGetDevResource", 12040..) => green::cuDeviceGetDevResource as _,
         (b"cuDevicePrimaryCtxReset", 11000..) => contexts::cuDevicePrimaryCtxReset_v2 as _,

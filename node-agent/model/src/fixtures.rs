@@ -13,6 +13,8 @@ pub(crate) const MEMORY: u64 = 80_000;
 pub(crate) const ALLOCATABLE: u64 = MEMORY - 500;
 
 pub(crate) struct Node {
+    /// What NVML says of each process in a sample.
+    pub(crate) process_kind: ProcessKind,
     pub(crate) state: State,
     pub(crate) now: Time,
     /// The latest directions to each container, by its name.
@@ -90,7 +92,13 @@ impl Node {
 
     pub(crate) fn with(version: &str, gpus: &[Description]) -> Self {
         let state = State::new(Config { namespace: "aliquot".into(), ..Config::default() });
-        let mut node = Self { state, now: Time::ZERO, directions: BTreeMap::new(), events: vec![] };
+        let mut node = Self {
+            process_kind: ProcessKind::Compute,
+            state,
+            now: Time::ZERO,
+            directions: BTreeMap::new(),
+            events: vec![],
+        };
         let (guard, driver) = (Some(Proof::Passed), Some(Proof::Failed("too old".into())));
         let record = NodeRecord {
             proofs: Proofs {
@@ -228,7 +236,7 @@ impl Node {
                 pid,
                 own_pid: pid,
                 used: Mebibytes(used),
-                kind: ProcessKind::Compute,
+                kind: self.process_kind,
             });
         }
         let hints = |amount| Hints {

@@ -24,12 +24,8 @@ fn floors(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     guarantees::switch(rig, true)?;
     let mut tenants =
         [start(rig, "floor-small", "egl", "30%")?.0, start(rig, "floor-large", "egl", "70%")?.0];
-    judge(
-        table,
-        "egl with guarantees: [30, 70]",
-        &guarantees::settled(&mut tenants, &["work"; 2])?,
-        &[30, 70],
-    );
+    let rates = guarantees::once_seen(&mut tenants, &["work"; 2])?;
+    judge(table, "egl with guarantees: [30, 70]", &rates, &[30, 70]);
     guarantees::switch(rig, false)
 }
 

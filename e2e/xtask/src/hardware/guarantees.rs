@@ -31,8 +31,13 @@ pub(super) fn set_limit(rig: &Rig, pods: &[&str], percent: u8) -> anyhow::Result
 }
 
 /// The agent plans by what each container has lately used, so the load runs for a while before it counts.
-pub(super) fn settled(tenants: &mut [Tenant<'_>], loads: &[&str]) -> anyhow::Result<Vec<f64>> {
+fn settled(tenants: &mut [Tenant<'_>], loads: &[&str]) -> anyhow::Result<Vec<f64>> {
     load::together_after(tenants, loads, TIME_TO_APPLY.as_secs_f64(), SECONDS)
+}
+
+/// For loads that must take turns, which they get only once the agent has seen them busy.
+pub(super) fn once_seen(tenants: &mut [Tenant<'_>], loads: &[&str]) -> anyhow::Result<Vec<f64>> {
+    load::together_after(tenants, loads, TIME_TO_SEE.as_secs_f64(), SECONDS)
 }
 
 pub(super) fn floors_and_latency(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
@@ -50,7 +55,7 @@ pub(super) fn floors_and_latency(rig: &Rig, table: &mut Table) -> anyhow::Result
         for (neighbours, plain) in [1, 3].into_iter().zip(&mut plain_throughput) {
             let label = format!("paced {on}{neighbours}");
             let loads = [vec![label.as_str()], vec!["products plain"; neighbours]].concat();
-            let figures = load::together_after(&mut tenants, &loads, TIME_TO_SEE.as_secs_f64(), SECONDS)?;
+            let figures = once_seen(&mut tenants, &loads)?;
             let (extra, throughput) = (figures[0] - alone, figures[1..].iter().sum::<f64>());
             let what = format!("guarantees {on}: p99 beside {neighbours} above that alone, µs");
             if on {

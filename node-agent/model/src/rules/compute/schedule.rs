@@ -42,6 +42,8 @@ struct Tenant {
     busy: Vec<(u32, u64)>,
     /// What it is due while every busy container has work.
     part: u64,
+    /// What it is sure to get without turns, if it never rests.
+    part_without_turns: u64,
     can_pause: bool,
     draws: bool,
     /// It is in the latency class, has had work lately, and keeps to its part.
@@ -56,7 +58,7 @@ impl Tenant {
 
     /// A turn would be wasted on one that has little work, so that one is never paused.
     fn is_saturated(&self) -> bool {
-        !self.comes_first && self.used() > 0 && self.used() * 2 >= self.part
+        !self.comes_first && self.used() > 0 && self.used() * 2 >= self.part_without_turns
     }
 
     fn processes_with_turns(&self) -> Vec<u32> {
@@ -132,6 +134,7 @@ fn tenants(state: &State, gpu: &Gpu, now: Time) -> Vec<Tenant> {
             processes: processes.len() as u64,
             busy: busy.collect(),
             part: WHOLE,
+            part_without_turns: WHOLE,
             can_pause: terms.thread.is_some(),
             draws: processes.iter().any(|process| process.kind != ProcessKind::Compute),
             comes_first: terms.options.class() == ComputeClass::Latency
@@ -145,7 +148,11 @@ fn tenants(state: &State, gpu: &Gpu, now: Time) -> Vec<Tenant> {
 fn divide(tenants: &mut [&mut Tenant]) {
     let weights = floors::fit(&tenants.iter().map(|tenant| tenant.floor).collect::<Vec<_>>());
     let weighted: Vec<_> = weights.into_iter().zip(tenants.iter().map(|tenant| tenant.limit)).collect();
-    tenants.iter_mut().zip(floors::fill(&weighted)).for_each(|(tenant, part)| tenant.part = part);
+    // Drawing ignores time slices, so beside it a large floor gets no more than an equal part.
+    let most = if tenants.iter().any(|tenant| tenant.draws) { WHOLE / tenants.len() as u64 } else { WHOLE };
+    for (tenant, part) in tenants.iter_mut().zip(floors::fill(&weighted)) {
+        (tenant.part, tenant.part_without_turns) = (part, part.min(most));
+    }
 }
 
 /// Compares what the container used with its part and with its compute limit.

@@ -7,6 +7,7 @@ use crate::{
     fixtures::{Node, fraction, id, uuid},
     prelude::*,
     state::SlicePlan,
+    values::ProcessKind,
 };
 
 fn asking(share: Option<u64>, limit: Option<u64>, class: Option<ComputeClass>) -> Fraction {
@@ -200,4 +201,13 @@ fn floors_that_do_not_fit_are_shown_as_they_are_in_force() {
     let grant = &node.state.report().status.grants[0];
     assert_eq!((grant.asked_share, grant.share), (Some(Share::of(90, 100)), Some(Share::of(75, 100))));
     assert!(grant.compute_problem.is_some());
+}
+
+#[test]
+fn containers_that_draw_take_turns_although_a_large_floor_has_got_only_an_equal_part() {
+    let floor = asking(Some(80), None, None);
+    let mut node = node(true, &[("floor", floor), ("a", plain()), ("b", plain())]);
+    node.process_kind = ProcessKind::Graphics;
+    run(&mut node, 3, &[("floor", 33), ("a", 33), ("b", 33)]);
+    assert_eq!(["a", "b", "floor"].map(|name| turns(&node, name)), [[(0, 10)], [(10, 10)], [(20, 80)]]);
 }

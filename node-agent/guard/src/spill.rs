@@ -20,10 +20,15 @@ const POLL: Duration = Duration::from_millis(50);
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
 /// What a move back leaves free, for the driver's page tables.
 const HEADROOM: u64 = 32 << 20;
+/// A process that computes on host memory fills the link to the GPU, which makes a neighbour's move several times
+/// slower. So it is paused while neighbours make at least this much room for it, but for no longer than this.
+const ROOM_WORTH_A_PAUSE: u64 = 1 << 30;
+const LONGEST_WAIT_FOR_ROOM: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 pub(crate) struct Selection {
     pub(crate) is_spill: bool,
+    pub(crate) waits_for_room: bool,
     pub(crate) look_again_at: Option<Duration>,
 }
 
@@ -40,11 +45,12 @@ pub(crate) fn select(
         Some(Order::Shrink(target)) if gpu.line.is_some() => (target, true),
         Some(Order::Grow(target)) if gpu.report.pinned > 0 => (target, false),
         _ => {
-            gpu.report.obstacle = None;
+            (gpu.report.obstacle, gpu.waits_for_room_since) = (None, None);
             return Selection::default();
         }
     };
     let (instance, may_move) = (gpu.report.gpu, now >= gpu.no_move_before);
+    let mut missing_room = 0;
     let decide = || {
         let resident = ledger.resident(instance);
         let (is_spill, mut shortfall) = (may_shrink && resident > target, None);
@@ -61,6 +67,7 @@ pub(crate) fn select(
             let completes_request = resident < request && resident.saturating_add(allowed) >= request;
             let growth = if completes_request { Growth::ByAnyAmount } else { Growth::IfWorthwhile };
             mover.select_to_restore(instance.instance(), allowed, free, growth);
+            missing_room = if may_shrink { 0 } else { allowed.min(gpu.report.spilled).saturating_sub(free) };
         }
         gpu.report.obstacle = shortfall.filter(|_| !mover.has_selected()).map(|shortfall| match shortfall {
             Shortfall::Immovable => Obstacle::Immovable,
@@ -70,7 +77,12 @@ pub(crate) fn select(
         is_spill
     };
     let is_spill = may_move && ledger.exclusively(decide) == Ok(true);
-    Selection { is_spill, look_again_at: Some(now.saturating_add(POLL)) }
+    let waits_for_room = should_wait(&mut gpu.waits_for_room_since, missing_room, now);
+    Selection { is_spill, waits_for_room, look_again_at: Some(now.saturating_add(POLL)) }
+}
+
+pub(crate) fn should_wait(since: &mut Option<Duration>, missing_room: u64, now: Duration) -> bool {
+    missing_room >= ROOM_WORTH_A_PAUSE && now < since.get_or_insert(now).saturating_add(LONGEST_WAIT_FOR_ROOM)
 }
 
 pub(crate) fn move_selected(mover: &mut Mover, gpu: &mut WorkerGpu, kernel: &dyn Kernel, is_spill: bool) {

@@ -44,6 +44,7 @@ pub(crate) fn record(process: &mut Process, driver: Driver<'_>, Watched { call, 
             line: uuid.and_then(|_| process.ledger.add_report()),
             no_move_before: Duration::ZERO,
             paused_since: None,
+            waits_for_room_since: None,
         };
         new.publish(&worker.mover, &process.ledger);
         worker.gpus.push(new);
@@ -77,7 +78,8 @@ pub(crate) fn round(
         let selection = spill::select(mover, gpu, ledger, directed.order, free_bytes, now);
 
         // The thread cannot pause the process on time while it moves memory, so it does so beforehand.
-        let is_paused = !may_run || (mover.has_selected() && changes_at.is_some());
+        let is_paused =
+            !may_run || selection.waits_for_room || (mover.has_selected() && changes_at.is_some());
         if !gpu.set_paused(mover, kernel, is_paused, now) {
             wake_at(now.saturating_add(RETRY_PAUSE));
         }

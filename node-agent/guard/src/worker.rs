@@ -22,6 +22,8 @@ pub(crate) struct WorkerGpu {
     pub(crate) line: Option<ReportLine>,
     pub(crate) no_move_before: Duration,
     pub(crate) paused_since: Option<Duration>,
+    /// When it first had to wait for room under the present order to grow.
+    pub(crate) waits_for_room_since: Option<Duration>,
 }
 
 impl Worker {

@@ -1,6 +1,9 @@
 //! How fast a burst moves to the host and back, and that programs get right results meanwhile.
 
-use std::time::Instant;
+use std::{
+    thread,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Context, ensure};
 use testbed::{Pod, PodPlan, Session, Table, figure, until};
@@ -125,6 +128,7 @@ pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
 
 pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     guarantees::switch(rig, true)?;
+    let mut all_trips = 0;
     for mode in ["time-slicing", "sm-sharing"] {
         let pods = WORKLOADS
             .iter()
@@ -136,7 +140,7 @@ pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         let is_time_sliced = mode == "time-slicing";
         let latency =
             is_time_sliced.then(|| load::start([(rig.python_pod("latency").in_latency_class(), "")]));
-        let (latency, mut neighbours) =
+        let (mut latency, mut neighbours) =
             (latency.transpose()?, Neighbours::start(rig, mode, WORKLOADS.len())?);
         let mut measure = |what: &str, cycles, spillers: &mut [Spiller<'_>]| {
             // By the time that an error reaches the caller, the pods are gone.
@@ -146,6 +150,7 @@ pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
                     rig.cluster.kubectl("aliquot top --output=wide").unwrap_or_default()
                 );
             })?;
+            all_trips += trips;
             let wrong = spillers.iter_mut().map(Spiller::wrong_results).sum::<anyhow::Result<u64>>()?;
             table.row(
                 format_args!("{what}: wrong results in {trips} round trips"),
@@ -155,22 +160,22 @@ pub(super) fn round_trips(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
             );
             anyhow::Ok(())
         };
-        if let Some(mut latency) = latency {
+        if let Some(latency) = &mut latency {
             load::begin(&mut latency[0], "paced beside", 12.0)?;
             measure("beside the latency class", 2, &mut spillers)?;
             load::finish(&mut latency[0])?;
-            drop(latency);
+            // Its memory stays taken, or one of the others would not have to move.
+            rig.cluster.kubectl("annotate pod latency compute-class.aliquot.dev/main-")?;
             guarantees::set_limit(rig, &WORKLOADS, 10)?;
             measure("under a limit of 10%", 2, &mut spillers)?;
             guarantees::set_limit(rig, &WORKLOADS, 100)?;
         }
         // Under MPS nobody is known to be busy, so each return waits for 10 s of calm.
-        for &cycles in if is_time_sliced { &[5; 4][..] } else { &[2] } {
-            measure(mode, cycles, &mut spillers)?;
-        }
+        measure(mode, if is_time_sliced { 22 } else { 2 }, &mut spillers)?;
         drop(neighbours);
         end_together(rig, spillers)?;
     }
+    table.row("round trips in all", all_trips, "at least 200", all_trips >= 200);
     guarantees::switch(rig, false)
 }
 
@@ -231,8 +236,10 @@ pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     }
     for notebook in &mut notebooks {
         let spilled = notebook.spilled()? / f64::from(1 << 30);
+        notebook.session.tell("rate 6")?;
+        eprintln!("  GiB on the card each half second, its own/all: {}", watch_memory(rig, &notebook.pod)?);
         let part =
-            100.0 * figure::<f64>(&notebook.session.ask("rate 6")?, "rate")? / full_speed.unwrap_or(f64::NAN);
+            100.0 * figure::<f64>(&notebook.session.answer()?, "rate")? / full_speed.unwrap_or(f64::NAN);
         let what =
             format_args!("{}, with {spilled:.0} GiB spilled: % of full speed after 6 s", notebook.pod.name);
         table.row(what, format_args!("{part:.1}"), "at least 98", part >= 98.0);
@@ -240,4 +247,13 @@ pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let wrong = notebooks.iter_mut().map(Spiller::wrong_results).sum::<anyhow::Result<u64>>()?;
     table.equal(format_args!("wrong results in {count} notebooks, all still running"), &wrong, &0);
     end_together(rig, notebooks)
+}
+
+/// Shows which step of a notebook's turn takes the time.
+fn watch_memory(rig: &Rig, pod: &Pod<'_>) -> anyhow::Result<String> {
+    let reading = |_| {
+        thread::sleep(Duration::from_millis(500));
+        rig.nvml.usage(pod).map(|usage| format!("{}/{}", usage.now >> 10, usage.card >> 10))
+    };
+    Ok((0..11).map(reading).collect::<anyhow::Result<Vec<_>>>()?.join(" "))
 }

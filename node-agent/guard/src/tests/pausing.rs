@@ -15,7 +15,7 @@ use crate::{
     dispatch,
     driver::{Driver, Watched},
     process::Process,
-    work,
+    spill, work,
 };
 
 /// Whether the process's channel is paused.
@@ -131,4 +131,15 @@ fn a_turn_ends_with_its_lease_and_a_compute_limit_does_not() {
     program.give_turn(Window { start: 4000, length: 2000 }, PERIOD * 12);
     assert_eq!(program.run(0..12).0, 10, "it runs where its turn and its limit overlap");
     assert_eq!(program.run(12..24).0, 50);
+}
+
+#[test]
+fn a_process_is_paused_only_for_much_room_and_only_for_five_seconds() {
+    let mut since = None;
+    for (second, missing_mebibytes, waits) in
+        [(0, 1023, false), (10, 8000, true), (14, 1024, true), (15, 8000, false)]
+    {
+        let now = Duration::from_secs(second);
+        assert_eq!(spill::should_wait(&mut since, missing_mebibytes * MIB, now), waits, "at {second}");
+    }
 }

@@ -31,6 +31,8 @@ pub(crate) struct Spill {
     pub(crate) is_spilled: bool,
     /// Whether it has been told to grow since it spilled.
     pub(crate) has_grown: bool,
+    /// All that it held, on the card and off it, when it was last told to grow.
+    pub(crate) growing_to: Option<(Time, Mebibytes)>,
     /// Room that was made for its next allocations, and when.
     pub(crate) room_ahead: Option<(Time, Mebibytes)>,
 }
@@ -77,6 +79,7 @@ impl Tenancy {
             failure: None,
             is_spilled: false,
             has_grown: false,
+            growing_to: None,
             room_ahead: None,
         },
         schedule: Schedule { slice: None, limit_start: 0, turns: vec![] },

@@ -15,6 +15,8 @@ use crate::{
 /// The driver's own overhead is about 6 MiB for each process. A process that is exiting shows as more for a moment.
 const UNACCOUNTED_FLOOR: u64 = 256;
 const UNACCOUNTED_FOR_EACH_PROCESS: u64 = 16;
+/// The page tables of spilled memory stay on the card, and belong to no process.
+const SPILLED_FOR_EACH_UNACCOUNTED: u64 = 64;
 const UNACCOUNTED_SAMPLES: u32 = 3;
 
 pub(super) fn note(state: &mut State, uuid: &GpuUuid, now: Time) {
@@ -39,10 +41,17 @@ pub(super) fn note(state: &mut State, uuid: &GpuUuid, now: Time) {
     }
     unbooked.sort();
 
-    let allowance = UNACCOUNTED_FLOOR + UNACCOUNTED_FOR_EACH_PROCESS * sample.all_processes().count() as u64;
-    let unaccounted = Some(sample.unaccounted()).filter(|amount| amount.0 > allowance);
+    let spilled = state.held().map(|(grant, container)| container.spilled(sample).min(grant.terms.limit));
+    let allowance = UNACCOUNTED_FLOOR
+        + UNACCOUNTED_FOR_EACH_PROCESS * sample.all_processes().count() as u64
+        + spilled.sum::<Mebibytes>().0 / SPILLED_FOR_EACH_UNACCOUNTED;
+    let is_moving = state.held().any(|(_, container)| container.on(uuid).spill.order.is_some());
+    let amount = sample.unaccounted();
     let Some(gpu) = state.gpus.known.get_mut(uuid) else { return };
     let was_reported = reported_unaccounted(gpu);
+    // Memory that is being moved may belong to no process for a moment, so no new report starts then.
+    let unaccounted =
+        Some(amount).filter(|amount| amount.0 > allowance && (!is_moving || was_reported.is_some()));
     // The amount stays as it was first reported, so that the status does not change with each sample.
     gpu.unaccounted = unaccounted.map(|amount| {
         (gpu.unaccounted.map_or(1, |(samples, _)| samples.saturating_add(1)), was_reported.unwrap_or(amount))

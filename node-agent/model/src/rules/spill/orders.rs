@@ -15,6 +15,9 @@ use crate::{
 
 /// How long room stays free for the container that it was made for, and how long memory that nobody needs stays out.
 const COOLDOWN: Duration = Duration::from_secs(10);
+/// A guard stops reporting memory as spilled when it begins to move it back, which is before NVML shows it on the card.
+/// For this long the container still counts as having that memory, or its room would be given to another.
+const MOVE_BACK_TIME: Duration = Duration::from_secs(2);
 /// What stays free for the driver's page tables, and the least that is worth a move back.
 const SLACK: u64 = 64;
 /// How far a guard's own count can be above NVML's. An order for all of a container's memory allows this much more, or
@@ -39,6 +42,8 @@ struct Member {
     request: u64,
     /// All that it could have on the card.
     whole: u64,
+    /// The part of `whole` that shows neither on the card nor as spilled.
+    moving_back: u64,
     can_shrink: bool,
     idle_since: Option<Time>,
     is_busy: bool,
@@ -79,7 +84,7 @@ pub(crate) fn give(
         room.restore(&mut members, kept);
     }
 
-    for Member { id, used, mut target, whole, .. } in members {
+    for Member { id, used, mut target, whole, moving_back, .. } in members {
         if target == whole && target > used {
             target += COUNT_TOLERANCE;
         }
@@ -91,6 +96,9 @@ pub(crate) fn give(
         spill.order =
             (target != used).then_some(if target < used { Order::Shrink(bytes) } else { Order::Grow(bytes) });
         spill.has_grown |= target > used;
+        if moving_back == 0 {
+            spill.growing_to = (target > used).then_some((now, Mebibytes(whole)));
+        }
     }
     unmet
 }
@@ -101,12 +109,16 @@ fn members(state: &State, sample: &Sample, now: Time) -> Vec<Member> {
     });
     let member = |(grant, container): (&Grant, &crate::state::Container)| {
         let (tenancy, used) = (container.on(&sample.gpu), sample.used_by(&container.id).0);
+        let seen = used.saturating_add(container.spilled(sample).0);
+        let lately = tenancy.spill.growing_to.filter(|&(time, _)| now < time + MOVE_BACK_TIME);
+        let lately = lately.map_or(0, |(_, whole)| whole.0);
         Member {
             id: grant.terms.id.clone(),
             used,
             target: used,
             request: grant.guaranteed_on(&sample.gpu).0,
-            whole: used.saturating_add(container.spilled(sample).0).min(grant.terms.limit.0),
+            whole: seen.max(lately).min(grant.terms.limit.0),
+            moving_back: lately.saturating_sub(seen),
             can_shrink: can_shrink(state, grant, sample, now),
             idle_since: idle_since(state, grant, sample, now),
             is_busy: tenancy.is_busy(now),

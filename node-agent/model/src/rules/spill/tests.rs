@@ -164,6 +164,18 @@ fn only_an_order_for_all_of_the_memory_allows_for_a_guard_that_counts_more_than_
 }
 
 #[test]
+fn room_that_memory_is_moving_into_is_not_given_to_another_container() {
+    let (mut node, idle) = (node(), Tenant("a", 1000, 5000, false));
+    hold(&mut node, 20, 5064, &[idle, Tenant("b", 1000, 5000, true)], 0);
+    let during_the_move = [idle, Tenant("b", 1000, 0, true)];
+    hold(&mut node, 1, 5064, &during_the_move, 0);
+    assert_eq!([order(&node, "a"), order(&node, "b")], [None, Some(Order::Grow(bytes(6008)))]);
+
+    hold(&mut node, 2, 5064, &during_the_move, 0);
+    assert!(order(&node, "a").is_some(), "b has freed its memory after all");
+}
+
+#[test]
 fn a_late_move_does_not_count_twice_in_the_peak() {
     let mut node = node();
     hold(&mut node, 7, 0, &[Tenant("a", 3000, 0, true)], 500);

@@ -12,6 +12,8 @@ import torch.nn.functional as functional
 
 LAYERS, WIDTH, HEADS, VOCABULARY = 12, 768, 12, 32000
 PROMPTS, PROMPT_LENGTH, DECODE_CONTEXT = 8, 2048, 256
+# The latency class helps only work that leaves gaps, as a service below its full load does.
+TOKENS_A_SECOND = 200
 
 
 class Transformer:
@@ -41,14 +43,15 @@ class Transformer:
         return state[:, -1] @ self.embedding.T
 
 
-def one_second_of(step: Callable[[], object]) -> list[float]:
-    """The time of each step, shortest first."""
+def one_second_of(step: Callable[[], object], period: float = 0) -> list[float]:
+    """The time of each step, shortest first. At most one step starts in each period."""
     times: list[float] = []
     end = time.perf_counter() + 1
     while (start := time.perf_counter()) < end:
         step()
         torch.cuda.synchronize()
         times.append(time.perf_counter() - start)
+        time.sleep(max(0, period - times[-1]))
     return sorted(times)
 
 
@@ -72,7 +75,7 @@ def decode(model: Transformer, seconds: int) -> None:
         logits = model.next_logits(prompt[:, -1:], cache)
     for _ in range(seconds):
         logits.zero_()
-        times = one_second_of(graph.replay)
+        times = one_second_of(graph.replay, 1 / TOKENS_A_SECOND)
         median, p99 = (times[len(times) * percent // 100] * 1e3 for percent in (50, 99))
         print(f"median_ms={median:.2f} p99_ms={p99:.2f} right={torch.allclose(logits, reference, atol=0.05)}")
 

@@ -84,9 +84,10 @@ fn the_grant_of_a_pod_that_was_deleted_while_the_agent_was_away_ends() -> Outcom
 #[test]
 fn containers_are_capped_while_the_api_server_and_nvml_both_stall() -> Outcome {
     let cluster = cluster();
-    let connections = || {
-        cluster.on_node("cat /var/log/pods/aliquot_aliquot-agent*/agent/*.log | grep -c 'connected to NRI'")
-    };
+    // The logs of earlier agents may be removed at any moment, so only those of this one count.
+    let agent = cluster.daemon_pod("aliquot-agent")?["metadata"]["name"].take();
+    let logs = format!("/var/log/pods/aliquot_{}_*/agent/*.log", agent.as_str().unwrap_or_default());
+    let connections = || cluster.on_node(&format!("cat {logs} | grep -c 'connected to NRI'"));
     let pod = cluster.pod("restless").limit("1Gi").logging_probe_info().start()?;
     pod.log_with("total_mib=1024")?;
     let (before, pid) = (connections()?, cluster.first_process(&pod.object()?)?);

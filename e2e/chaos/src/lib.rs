@@ -158,8 +158,12 @@ impl Trial<'_> {
 
     /// How long it takes until `check` passes, unless the run fails first.
     fn time(&self, goal: &str, check: impl Fn() -> anyhow::Result<()>) -> anyhow::Result<Duration> {
-        let started = Instant::now();
-        testbed::until(goal, || if self.has_failed() { Ok(()) } else { check() })?;
+        let (started, mut last_obstacle) = (Instant::now(), String::new());
+        let mut noting_check = || check().inspect_err(|error| last_obstacle = format!("{error:#}"));
+        testbed::until(goal, || if self.has_failed() { Ok(()) } else { noting_check() })?;
+        if started.elapsed() > Duration::from_secs(30) {
+            eprintln!("It took long until {goal}. The last obstacle was: {last_obstacle}");
+        }
         Ok(started.elapsed())
     }
 

@@ -142,6 +142,6 @@ impl Rig {
                 .collect(),
         )
         .container("securityContext", unprivileged)
-        .spec("restartPolicy", "Never".into())
+        .never_restarted()
     }
 }

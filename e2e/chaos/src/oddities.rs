@@ -146,7 +146,7 @@ fn with_lifecycle<'a>(plan: PodPlan<'a>, lifecycle: Option<Lifecycle>, command: 
     let script = format!("trap {on_term} TERM; {command} >/dev/null 2>&1 & {ending}");
     let plan = plan.container("command", json!(["sh", "-c", script]));
     match lifecycle {
-        Some(Lifecycle::Job(_)) => plan.spec("restartPolicy", "Never".into()),
+        Some(Lifecycle::Job(_)) => plan.never_restarted(),
         Some(Lifecycle::StopsSlowly) => plan.spec("terminationGracePeriodSeconds", 8.into()),
         Some(Lifecycle::SharesItsProcessNamespace) => plan.spec("shareProcessNamespace", true.into()),
         Some(Lifecycle::Crashes(_)) | None => plan,

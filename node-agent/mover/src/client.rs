@@ -6,8 +6,8 @@ use bytemuck::{Pod, Zeroable, bytes_of, bytes_of_mut};
 
 use crate::{
     abi::{
-        Alloc, Argument, Branch, CHANNELS_PER_CALL, Control, DisableChannelsParams, Dup, Free, MapForCpu,
-        NVIDIA, RegisterMemory, class, command, uvm,
+        Alloc, Argument, Branch, Control, DisableChannelsParams, Dup, Free, MapForCpu, NVIDIA,
+        RegisterMemory, class, command, uvm,
     },
     block::{Id, Mapping},
     error::{Cause, Failure},
@@ -147,16 +147,24 @@ impl<'a> Client<'a> {
         unsafe { self.call(step, argument) }.map(drop)
     }
 
-    /// Takes at most [`CHANNELS_PER_CALL`] channels. Pausing returns only when their work has been preempted.
-    pub(crate) fn set_paused(&self, channels: &[Id], paused: bool) -> Result<(), Failure> {
+    /// Takes at most `CHANNELS_PER_CALL` channels. Pausing returns only when their work has been preempted.
+    pub(crate) fn set_paused<'c>(
+        &self,
+        mut channels: impl Iterator<Item = &'c Id>,
+        paused: bool,
+    ) -> Result<(), Failure> {
         let step = if paused { "pause the channels" } else { "resume the channels" };
-        if channels.len() > CHANNELS_PER_CALL {
-            return Err(Cause::Unsupported.in_step(step));
-        }
         let mut params = DisableChannelsParams { disable: paused.into(), ..Zeroable::zeroed() };
-        for ((client, handle), channel) in params.clients.iter_mut().zip(&mut params.channels).zip(channels) {
+        let places = params.clients.iter_mut().zip(&mut params.channels);
+        for ((client, handle), channel) in places.zip(&mut channels) {
             (*client, *handle) = (channel.client, channel.handle);
             params.count += 1;
+        }
+        if channels.next().is_some() {
+            return Err(Cause::Unsupported.in_step(step));
+        }
+        if params.count == 0 {
+            return Ok(());
         }
         self.control(step, self.context.subdevice, command::DISABLE_CHANNELS, bytes_of_mut(&mut params))
     }

@@ -29,21 +29,21 @@ impl Held {
 
     /// Pauses those of the channels that may be running.
     pub(crate) fn pause(&mut self, client: &Client<'_>, channels: &[Id]) -> Result<(), Failure> {
-        let running = self.filter(channels, |pause| pause != Some(Pause::Done))?;
+        let running = self.running(channels)?;
         for some in running.chunks(CHANNELS_PER_CALL) {
             self.0.retain(|(channel, _)| !some.contains(channel));
             let first = self.0.len();
             some.iter().try_for_each(|&channel| try_push(&mut self.0, (channel, Pause::Tried)))?;
-            client.set_paused(some, true)?;
+            client.set_paused(some.iter(), true)?;
             self.0.iter_mut().skip(first).for_each(|(_, pause)| *pause = Pause::Done);
         }
         Ok(())
     }
 
-    /// Resumes those of the channels that may be paused.
+    /// Resumes those of the channels that may be paused. It needs no heap, so a process that has none left still runs on.
     pub(crate) fn resume(&mut self, client: &Client<'_>, channels: &[Id]) -> Result<(), Failure> {
-        for some in self.filter(channels, |pause| pause.is_some())?.chunks(CHANNELS_PER_CALL) {
-            client.set_paused(some, false)?;
+        for some in channels.chunks(CHANNELS_PER_CALL) {
+            client.set_paused(some.iter().filter(|&&channel| self.pause_of(channel).is_some()), false)?;
             self.0.retain(|(channel, _)| !some.contains(channel));
         }
         Ok(())
@@ -61,7 +61,7 @@ impl Held {
         channels: &[Id],
         work: impl FnOnce(&mut dyn FnMut() -> Result<(), Failure>) -> Result<T, Error>,
     ) -> Result<T, Error> {
-        let running = self.filter(channels, |pause| pause != Some(Pause::Done))?;
+        let running = self.running(channels)?;
         let result = work(&mut || self.pause(client, &running));
         // A process with a hole in its address space would fault, which under MPS ends its neighbours too.
         if !matches!(result, Err(Error::Stuck(_))) {
@@ -70,12 +70,16 @@ impl Held {
         result
     }
 
-    fn filter(&self, channels: &[Id], is_wanted: fn(Option<Pause>) -> bool) -> Result<Vec<Id>, Failure> {
-        let pause_of = |channel| self.0.iter().find(|&&(held, _)| held == channel).map(|&(_, pause)| pause);
-        let mut wanted = Vec::new();
-        for &channel in channels.iter().filter(|&&channel| is_wanted(pause_of(channel))) {
-            try_push(&mut wanted, channel)?;
+    fn pause_of(&self, channel: Id) -> Option<Pause> {
+        self.0.iter().find(|&&(held, _)| held == channel).map(|&(_, pause)| pause)
+    }
+
+    /// Those of the channels that may be running.
+    fn running(&self, channels: &[Id]) -> Result<Vec<Id>, Failure> {
+        let mut running = Vec::new();
+        for &channel in channels.iter().filter(|&&channel| self.pause_of(channel) != Some(Pause::Done)) {
+            try_push(&mut running, channel)?;
         }
-        Ok(wanted)
+        Ok(running)
     }
 }

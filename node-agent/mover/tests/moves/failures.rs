@@ -1,8 +1,9 @@
-//! Moves in which the driver fails.
+//! Moves in which the driver fails, or the heap runs out.
 
 use aliquot_mover::{Cause, Error, Failure, Place};
 
 use crate::{
+    heap::with_allocations,
     machine::Fault,
     program::{Block, MIB, Program},
 };
@@ -62,6 +63,22 @@ fn whichever_call_fails_the_program_is_unharmed_and_the_next_move_succeeds() {
             program.assert_unharmed();
         }
         assert!(abandoned > 30, "only {abandoned} moves failed");
+    }
+}
+
+#[test]
+fn wherever_the_heap_runs_out_the_program_runs_on_unharmed() {
+    for place in [Place::Host, Place::Card] {
+        let moves_with = |&allocations: &usize| {
+            let (mut program, blocks) = ready_for(place);
+            let result = with_allocations(Some(allocations), || program.move_all(place));
+            assert!(!matches!(result, Err(Error::Stuck(_))), "after {allocations} allocations: {result:?}");
+            program.assert_unharmed();
+            assert_the_mover_knows_each_place(&program, &blocks);
+            blocks.iter().all(|&block| program.place_of(block) == place)
+        };
+        let needed = (0..100).find(moves_with);
+        assert!(needed > Some(3), "a move needed {needed:?} allocations");
     }
 }
 

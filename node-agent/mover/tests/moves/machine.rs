@@ -9,7 +9,7 @@ use std::{
 
 use aliquot_mover::Kernel;
 
-use crate::{bytes::word, driver::Driver};
+use crate::{bytes::word, driver::Driver, heap::with_allocations};
 
 /// A call's number and size, with the class that it makes, or its command and the size of that.
 pub(crate) type Form = (u32, usize, [u32; 2]);
@@ -78,6 +78,7 @@ impl Machine {
     }
 }
 
+/// The real kernel does not use the process's heap, so these calls have one that never runs out.
 impl Kernel for Machine {
     unsafe fn ioctl(&self, fd: i32, request: u32, argument: *mut u8) -> Result<(), i32> {
         let fails = self.next_call_fails();
@@ -88,20 +89,27 @@ impl Kernel for Machine {
         let was_paused = !driver.paused.is_empty();
         // SAFETY: the real driver reads and writes as much.
         let argument = unsafe { slice::from_raw_parts_mut(argument, driver.argument_size(request)) };
-        self.forms.borrow_mut().insert(form_of(request & 0xFF, argument));
-        driver.call(fd, request, argument, fails);
+        with_allocations(None, || {
+            self.forms.borrow_mut().insert(form_of(request & 0xFF, argument));
+            driver.call(fd, request, argument, fails);
+        });
         self.pauses.set(self.pauses.get() + usize::from(!was_paused && !driver.paused.is_empty()));
         Ok(())
     }
 
     fn reopen(&self, fd: i32) -> Result<i32, i32> {
-        if self.next_call_fails() { Err(libc::EMFILE) } else { Ok(self.driver.borrow_mut().reopen(fd)) }
+        if self.next_call_fails() {
+            return Err(libc::EMFILE);
+        }
+        Ok(with_allocations(None, || self.driver.borrow_mut().reopen(fd)))
     }
 
     fn wait_for_gpu(&self) {
         if !self.copy_engine_hangs.get() {
-            self.driver.borrow_mut().run_copy_engine();
-            self.let_time_pass();
+            with_allocations(None, || {
+                self.driver.borrow_mut().run_copy_engine();
+                self.let_time_pass();
+            });
         }
     }
 }

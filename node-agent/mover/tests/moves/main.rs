@@ -6,6 +6,7 @@ mod bytes;
 mod copy_engine;
 mod driver;
 mod failures;
+mod heap;
 mod machine;
 mod memory;
 mod movable;

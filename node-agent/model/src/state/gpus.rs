@@ -61,8 +61,16 @@ pub(crate) struct Gpu {
     pub(crate) unbooked: Vec<UnbookedContainer>,
     /// What the MPS server took of this GPU when it last served.
     pub(crate) mps_server_memory: Option<Mebibytes>,
-    /// How many samples in a row had much memory that belongs to no process, and how much that was at first.
-    pub(crate) unaccounted: Option<(u32, Mebibytes)>,
+    pub(crate) unaccounted: Option<Unaccounted>,
+}
+
+/// An unbroken run of samples with much memory that belongs to no process.
+#[derive(Clone, Copy)]
+pub(crate) struct Unaccounted {
+    pub(crate) since: Time,
+    pub(crate) samples: u32,
+    /// The amount stays as it was first reported, so that the status does not change with each sample.
+    pub(crate) reported: Option<Mebibytes>,
 }
 
 /// Whose memory is spilled from a GPU. The later the variant, the more often the GPU is sampled.

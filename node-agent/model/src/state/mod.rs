@@ -13,7 +13,7 @@ use aliquot_crds::{Fraction, Reason, condition::Verdict, config::UnbookedContain
 pub(crate) use self::{
     claims::Claims,
     events::Events,
-    gpus::{Dying, Gpu, Gpus, Slot, Spilled, TimedSample},
+    gpus::{Dying, Gpu, Gpus, Slot, Spilled, TimedSample, Unaccounted},
     grant::{Container, Detach, Grant, Phase, Reclaim, Written},
     known::Known,
     mps::{Client, ClientState, Mps},

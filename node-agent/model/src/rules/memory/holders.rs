@@ -8,7 +8,7 @@ use aliquot_crds::{
 
 use crate::{
     prelude::*,
-    state::{Gpu, Phase, State},
+    state::{Gpu, Phase, State, Unaccounted},
     values::{GrantId, Sample, Time},
 };
 
@@ -18,6 +18,8 @@ const UNACCOUNTED_FOR_EACH_PROCESS: u64 = 16;
 /// The page tables of spilled memory stay on the card, and belong to no process.
 const SPILLED_FOR_EACH_UNACCOUNTED: u64 = 64;
 const UNACCOUNTED_SAMPLES: u32 = 3;
+/// Memory that is being moved may belong to no process until the move ends, so a report then waits this long.
+const UNACCOUNTED_WHILE_MOVING: Duration = Duration::from_mins(1);
 
 pub(super) fn note(state: &mut State, uuid: &GpuUuid, now: Time) {
     let Some(sample) = state.gpus.known.get(uuid).and_then(Gpu::sample) else { return };
@@ -49,12 +51,12 @@ pub(super) fn note(state: &mut State, uuid: &GpuUuid, now: Time) {
     let amount = sample.unaccounted();
     let Some(gpu) = state.gpus.known.get_mut(uuid) else { return };
     let was_reported = reported_unaccounted(gpu);
-    // Memory that is being moved may belong to no process for a moment, so no new report starts then.
-    let unaccounted =
-        Some(amount).filter(|amount| amount.0 > allowance && (!is_moving || was_reported.is_some()));
-    // The amount stays as it was first reported, so that the status does not change with each sample.
-    gpu.unaccounted = unaccounted.map(|amount| {
-        (gpu.unaccounted.map_or(1, |(samples, _)| samples.saturating_add(1)), was_reported.unwrap_or(amount))
+    gpu.unaccounted = (amount.0 > allowance).then(|| {
+        let (since, samples) =
+            gpu.unaccounted.map_or((now, 1), |run| (run.since, run.samples.saturating_add(1)));
+        let has_lasted =
+            samples >= UNACCOUNTED_SAMPLES && (!is_moving || now >= since + UNACCOUNTED_WHILE_MOVING);
+        Unaccounted { since, samples, reported: was_reported.or(has_lasted.then_some(amount)) }
     });
     if gpu.unbooked != unbooked || reported_unaccounted(gpu) != was_reported {
         gpu.unbooked = unbooked;
@@ -110,7 +112,7 @@ pub(super) fn explain_shortage(state: &State, uuid: &GpuUuid, namespace: &str) -
 }
 
 fn reported_unaccounted(gpu: &Gpu) -> Option<Mebibytes> {
-    gpu.unaccounted.filter(|&(samples, _)| samples >= UNACCOUNTED_SAMPLES).map(|(_, amount)| amount)
+    gpu.unaccounted?.reported
 }
 
 /// The `MemoryAccounted` condition.
@@ -133,11 +135,31 @@ pub(crate) fn memory_accounted(state: &State) -> Verdict {
 
 #[cfg(test)]
 mod tests {
+    use aliquot_ledger::Order;
+
     use super::*;
     use crate::{
-        fixtures::{Node, description, fraction},
+        fixtures::{Node, description, fraction, id, uuid},
         values::Description,
     };
+
+    #[test]
+    fn memory_with_no_process_is_reported_later_during_a_move_but_not_never() {
+        for (order, expected_seconds) in [(None, 2), (Some(Order::Grow(0)), 60)] {
+            let mut node = Node::new();
+            node.start("pod", &fraction(1000, 1000)).unwrap();
+            node.sample(0, &[("pod", 1000)], &[]);
+            node.state.container_mut(&id("pod")).unwrap().on_mut(&uuid(0)).spill.order = order;
+            let gpu = node.state.gpus.known.get_mut(&uuid(0)).unwrap();
+            gpu.latest.as_mut().unwrap().sample.used = Mebibytes(5000);
+
+            let is_reported = |&seconds: &u64| {
+                note(&mut node.state, &uuid(0), node.now + Duration::from_secs(seconds));
+                memory_accounted(&node.state).reason == Reason::UnaccountedMemory
+            };
+            assert_eq!((0..100).find(is_reported), Some(expected_seconds));
+        }
+    }
 
     #[test]
     fn a_gpu_whose_memory_is_a_numa_node_is_used_with_a_warning() {

@@ -6,7 +6,7 @@ use std::{env, fs, io, path::PathBuf};
 fn main() -> io::Result<()> {
     let folder = PathBuf::from(env::var_os("OUT_DIR").unwrap_or_default());
     fs::write(folder.join("libc.so"), "/* An empty linker script. */")?;
-    println!("cargo::rustc-link-search=native={}", folder.display());
+    println!("cargo::rustc-cdylib-link-arg=-L{}", folder.display());
     println!("cargo::rustc-cdylib-link-arg=-Wl,--no-as-needed");
     println!("cargo::rustc-cdylib-link-arg=-l:libdl.so.2");
     println!("cargo::rerun-if-changed=build.rs");

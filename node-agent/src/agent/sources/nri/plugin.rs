@@ -90,7 +90,11 @@ impl Plugin for Connection<'_> {
     }
 }
 
-fn create(agent: &Agent, new: &NewContainer, container: &Container) -> anyhow::Result<Option<Adjustment>> {
+fn create(
+    agent: &Arc<Agent>,
+    new: &NewContainer,
+    container: &Container,
+) -> anyhow::Result<Option<Adjustment>> {
     // The last poll of MPS may be two seconds old.
     let may_need_mps = match &new.asked {
         Asked::Fraction(fraction) => fraction.mode == ComputeMode::SmSharing,
@@ -114,8 +118,12 @@ fn create(agent: &Agent, new: &NewContainer, container: &Container) -> anyhow::R
     Ok(adjustment)
 }
 
-fn make_fractional(agent: &Agent, container: &Container, granted: Granted) -> anyhow::Result<Adjustment> {
-    let (Agent { options, store, .. }, terms) = (agent, &granted.write.terms);
+fn make_fractional(
+    agent: &Arc<Agent>,
+    container: &Container,
+    granted: Granted,
+) -> anyhow::Result<Adjustment> {
+    let (Agent { options, store, .. }, terms) = (&**agent, &granted.write.terms);
     let paths = Paths {
         grant: store.folder(&terms.id)?,
         hook_command: store.hook_command(),
@@ -133,11 +141,19 @@ fn make_fractional(agent: &Agent, container: &Container, granted: Granted) -> an
         options.mps_folder.set_wanted(true).context("cannot ask for MPS")?;
     }
     store.create(&granted.write, granted.enforcement.guard)?;
-    agent.store_changed.notify_one();
+    let Terms { id: GrantId { namespace, pod, container, .. }, request, limit, mode, .. } = terms.clone();
+    let (written, backend) =
+        (Observation::GrantWritten(Box::new(granted.write), Ok(())), granted.enforcement.backend());
+    agent.with_model(|model, now| model.observe(written, now));
 
-    let Terms { id: GrantId { namespace, pod, container, .. }, request, limit, mode, .. } = terms;
-    tracing::info!(namespace, pod, container, %request, %limit, %mode, backend = ?granted.enforcement.backend(), "granted");
-    agent.observe([Observation::GrantWritten(Box::new(granted.write), Ok(()))]);
+    // Each of these wakes another thread, which on a busy node can take this one's core. The task runs on this thread
+    // once the runtime has its answer.
+    let agent = agent.clone();
+    tokio::spawn(async move {
+        tracing::info!(namespace, pod, container, %request, %limit, %mode, ?backend, "granted");
+        agent.store_changed.notify_one();
+        agent.model_changed.notify_one();
+    });
     Ok(adjustment)
 }
 

@@ -93,8 +93,9 @@ impl Daemon {
             "terminationMessagePolicy": "FallbackToLogsOnError",
         });
         if !matches!(self, Self::Mps) {
-            // The agent's worker threads come and go. With a heap for each, its memory would creep up.
-            append(&mut shared_container["env"], [json!({ "name": "MALLOC_ARENA_MAX", "value": "1" })]);
+            // With a heap or a cache of freed memory for each worker thread, the agent's memory would creep up.
+            let tunables = "glibc.malloc.arena_max=1:glibc.malloc.tcache_count=0";
+            append(&mut shared_container["env"], [json!({ "name": "GLIBC_TUNABLES", "value": tunables })]);
         }
         extend(&mut shared_container, container);
         extend(

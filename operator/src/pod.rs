@@ -277,7 +277,6 @@ impl PodOutline {
     pub(crate) fn trim(&mut self, prefix: &str) {
         let is_read = |key: &String| {
             [prefix].iter().chain(&OWN_PREFIXES).chain(&KAI_KEYS).any(|start| key.starts_with(start))
-                || key.ends_with(".gpu-memory.portion.limit")
         };
         self.annotations_mut().retain(|key, _| is_read(key));
         (self.metadata.labels, self.metadata.owner_references, self.metadata.generate_name) =

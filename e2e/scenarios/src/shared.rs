@@ -36,8 +36,7 @@ pub(crate) trait Admin {
     fn replace_daemon(&self, name: &str) -> Outcome;
     /// The PID of the first process in a pod's first container.
     fn first_process(&self, pod: &Value) -> anyhow::Result<String>;
-    /// Waits until a condition of the `GpuNode` has this reason, and returns its message.
-    fn gpu_node_condition(&self, reason: &str) -> anyhow::Result<String>;
+
     /// Sets or removes one of the node's `aliquot.dev` labels, and waits until the agent goes by it.
     fn set_on_node(&self, setting: &str, value: Option<&str>) -> Outcome;
     fn wait_for_setting(&self, setting: &str, value: &str) -> Outcome;
@@ -72,7 +71,7 @@ impl Admin for Cluster {
 
     fn daemon_pod(&self, name: &str) -> anyhow::Result<Value> {
         until(&format!("one {name} pod is ready"), || {
-            let mut pods = self
+            let pods = self
                 .get(&format!("pods --namespace=aliquot --selector=app.kubernetes.io/name={name}"))?["items"]
                 .take();
             ensure!(
@@ -84,7 +83,7 @@ impl Admin for Cluster {
                 "its status is {}",
                 pods[0]["status"]
             );
-            Ok(pods[0].take())
+            Ok(pods[0].clone())
         })
     }
 
@@ -95,18 +94,6 @@ impl Admin for Cluster {
             "cat /run/containerd/*/k8s.io/{}/init.pid",
             id.trim_start_matches("containerd://")
         ))
-    }
-
-    fn gpu_node_condition(&self, reason: &str) -> anyhow::Result<String> {
-        until(&format!("the GpuNode says {reason}"), || {
-            let conditions = self.get("gpunode/node1")?["status"]["conditions"].take();
-            let found =
-                conditions.as_array().into_iter().flatten().find(|condition| condition["reason"] == reason);
-            Ok(found
-                .and_then(|condition| condition["message"].as_str())
-                .with_context(|| format!("it says {conditions}"))?
-                .into())
-        })
     }
 
     fn set_on_node(&self, setting: &str, value: Option<&str>) -> Outcome {

@@ -36,10 +36,11 @@ pub(crate) fn pack() -> anyhow::Result<()> {
             .map(|program| fs::canonicalize(assets.path("bin").join(program)))
             .collect::<Result<Vec<_>, _>>()?;
         let packed_at = fs::metadata(&archive).and_then(|archive| archive.modified()).ok();
-        if sources
-            .iter()
-            .any(|source| packed_at <= fs::metadata(source).and_then(|source| source.created()).ok())
-        {
+        // A fetched program keeps its package's modification time, so only its creation time shows that it is new.
+        let is_packed = |source| {
+            fs::metadata(source).and_then(|file| file.created()).is_ok_and(|time| Some(time) < packed_at)
+        };
+        if !sources.iter().all(is_packed) {
             compress(&archive, |stage| {
                 sources.iter().zip(programs).try_for_each(|(source, name)| stage_program(source, name, stage))
             })?;

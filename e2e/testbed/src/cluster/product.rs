@@ -25,6 +25,19 @@ impl Cluster {
         ready.map_err(|error| anyhow::anyhow!("{error:#}\n\n{}", self.diagnosis()))
     }
 
+    /// Waits until a condition of the first node's `GpuNode` has this reason, and returns its message.
+    pub fn gpu_node_condition(&self, reason: &str) -> anyhow::Result<String> {
+        until(&format!("the GpuNode says {reason}"), || {
+            let conditions = self.get("gpunode/node1")?["status"]["conditions"].take();
+            let found =
+                conditions.as_array().into_iter().flatten().find(|condition| condition["reason"] == reason);
+            Ok(found
+                .and_then(|condition| condition["message"].as_str())
+                .with_context(|| format!("it says {conditions}"))?
+                .into())
+        })
+    }
+
     pub fn check_ready(&self) -> anyhow::Result<()> {
         let config = self.get("gpufractioningconfig/default")?;
         let conditions = config["status"]["conditions"].as_array().context("the config has no status")?;
@@ -51,9 +64,8 @@ impl Cluster {
         let counts = ["replicas", "updatedReplicas", "readyReplicas"].map(|count| &operator["status"][count]);
         ensure!(counts == [&operator["spec"]["replicas"]; 3], "the operator is rolling out");
         let prefix = config["fractioningAgent"]["annotationPrefix"].as_str().unwrap_or_default();
-        let trial = format!(
-            "run trial --image=none --dry-run=server --output=json --annotations={prefix}trial.gpu-memory.limit=1Gi"
-        );
+        let key = format!("{}.trial.gpu-memory.limit", prefix.trim_end_matches('.'));
+        let trial = format!("run trial --image=none --dry-run=server --output=json --annotations={key}=1Gi");
         let (gated, admission) = (self.kubectl(&trial)?.contains("aliquot-gate"), &config["admission"]);
         ensure!(
             gated == (admission["enabled"] == true && admission["gate"] == true),

@@ -1,12 +1,12 @@
 //! How fast a burst moves to the host and back, and that programs get right results meanwhile.
 
 use std::{
-    thread,
+    fs, thread,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, ensure};
-use testbed::{Pod, PodPlan, Session, Table, figure, until};
+use testbed::{Pod, PodPlan, Session, Table, figure, kibibytes, until};
 
 use super::{Rig, guarantees, load};
 
@@ -65,7 +65,7 @@ impl<'a> Spiller<'a> {
 impl<'a> Neighbours<'a> {
     /// `spare_blocks` of 64 MiB stay free, because spilled memory returns only while some room is left beside it.
     fn start(rig: &'a Rig, mode: &str, spare_blocks: usize) -> anyhow::Result<Self> {
-        require_spilling(rig)?;
+        rig.cluster.gpu_node_condition("SpillProved")?;
         let claimant = rig.cluster.pod("claimant").limit("32Gi").mode(mode).start()?;
         let filler = rig.cluster.pod("filler").with_nvidia_runtime().start()?;
         let mut both = Self {
@@ -77,12 +77,6 @@ impl<'a> Neighbours<'a> {
         both.filler.take(&vec!["free"; spare_blocks])?;
         Ok(both)
     }
-}
-
-fn require_spilling(rig: &Rig) -> anyhow::Result<()> {
-    let condition = rig.cluster.kubectl("get gpunode node1 --output=jsonpath={.status.conditions}")?;
-    ensure!(condition.contains("SpillProved"), "the node does not offer spilling: {condition}");
-    Ok(())
 }
 
 pub(super) fn speed(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
@@ -229,7 +223,7 @@ pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         notebook.session.answer()?;
         notebook.session.take(&["rest"])?;
         if full_speed.is_none() {
-            require_spilling(rig)?;
+            rig.cluster.gpu_node_condition("SpillProved")?;
             full_speed = Some(figure::<f64>(&notebook.session.ask("rate 1")?, "rate")?);
         }
         notebooks.push(notebook);
@@ -237,7 +231,10 @@ pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     for notebook in &mut notebooks {
         let spilled = notebook.spilled()? / f64::from(1 << 30);
         notebook.session.tell("rate 6")?;
-        eprintln!("  GiB on the card each half second, its own/all: {}", watch_memory(rig, &notebook.pod)?);
+        eprintln!(
+            "  GiB each half second, its own on the card/all on the card/all on the host: {}",
+            watch_memory(rig, &notebook.pod)?
+        );
         let part =
             100.0 * figure::<f64>(&notebook.session.answer()?, "rate")? / full_speed.unwrap_or(f64::NAN);
         let what =
@@ -249,11 +246,12 @@ pub(super) fn notebooks(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     end_together(rig, notebooks)
 }
 
-/// Shows which step of a notebook's turn takes the time.
+/// Shows which step of a notebook's turn takes the time. Host memory fills as a neighbour's burst gets ready to leave.
 fn watch_memory(rig: &Rig, pod: &Pod<'_>) -> anyhow::Result<String> {
     let reading = |_| {
         thread::sleep(Duration::from_millis(500));
-        rig.nvml.usage(pod).map(|usage| format!("{}/{}", usage.now >> 10, usage.card >> 10))
+        let (usage, host) = (rig.nvml.usage(pod)?, fs::read_to_string("/proc/meminfo")?);
+        Ok(format!("{}/{}/{}", usage.now >> 10, usage.card >> 10, kibibytes(&host, "AnonPages")? >> 20))
     };
-    Ok((0..11).map(reading).collect::<anyhow::Result<Vec<_>>>()?.join(" "))
+    Ok((0..13).map(reading).collect::<anyhow::Result<Vec<_>>>()?.join(" "))
 }

@@ -86,6 +86,14 @@ fn an_upgrade_and_a_rollback_replace_the_agent_with_no_gap_and_disturb_no_worklo
 }
 
 #[test]
+fn the_helm_test_follows_another_annotation_prefix() -> Outcome {
+    let cluster = cluster();
+    cluster.configure(&["fractioningAgent.annotationPrefix=example.com/container"])?;
+    cluster.helm("test aliquot")?;
+    cluster.configure(&[])
+}
+
+#[test]
 fn the_helm_test_passes_and_says_why_when_it_does_not() -> Outcome {
     let cluster = cluster();
     cluster.helm("test aliquot")?;

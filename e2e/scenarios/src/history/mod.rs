@@ -137,7 +137,9 @@ fn usage_has_a_months_totals_within_one_percent_and_advise_gives_a_patch_that_ap
     assert_eq!(of("statefulset/lab"), None, "it ended weeks ago");
     wait_for_text(&cluster, "advise", "20Gi -> 5.5Gi")?;
 
-    let mut chat = workload("Deployment", &cluster.pod("chat").annotate("gpu-fraction", "0.25"));
+    let kai_limit = "kai.scheduler/container.main.gpu-memory.portion.limit";
+    let plan = cluster.pod("chat").annotate("gpu-fraction", "0.25").annotate(kai_limit, "0.5");
+    let mut chat = workload("Deployment", &plan);
     chat["spec"]["replicas"] = 0.into();
     cluster.apply(&chat.to_string())?;
     let command = of("deployment/chat").unwrap()["advice"]["command"]

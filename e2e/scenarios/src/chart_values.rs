@@ -45,7 +45,7 @@ fn nvidias_values_are_honoured() -> Outcome {
         "metrics": { "enabled": true, "port": "0" },
         "resources": { "operator": resources },
     });
-    let operator = rendered(&values, "Deployment")?["spec"]["template"]["spec"]["containers"][0].take();
+    let operator = rendered(&values, "Deployment")?["spec"]["template"]["spec"]["containers"][0].clone();
     assert_eq!(operator["resources"], resources);
     assert!(operator["args"].to_string().contains("--metrics-port=0"));
     assert_eq!(rendered(&values, "ServiceAccount")?["metadata"]["annotations"]["role"], "operator");

@@ -85,7 +85,7 @@ fn an_init_container_is_capped_too_and_a_request_that_waits_for_its_room_says_so
         figure::<u64>(&cluster.kubectl("logs with-init --container=warm")?, "held_mib")?,
         fill_of(1024)
     );
-    let gpu = pod.fraction("Enforced")?["status"]["containers"][0]["gpus"][0].take();
+    let gpu = pod.fraction("Enforced")?["status"]["containers"][0]["gpus"][0].clone();
     // The init container runs again in each new sandbox, so it keeps its booking.
     let whole = cluster.pod("whole-gpu").limit("80Gi").bound_to(gpu.as_str().unwrap()).create_as_binder()?;
     // The runtime tells the agent of the init container's exit in the background, so the first refusal may not know.
@@ -158,7 +158,7 @@ fn the_example_pods_run_with_their_image_swapped() -> Outcome {
         }
         assert!(!pods.is_empty(), "{}", path.display());
         for pod in &pods {
-            let limit = pod.fraction("Enforced")?["spec"]["containers"][0]["limit"].take();
+            let limit = pod.fraction("Enforced")?["spec"]["containers"][0]["limit"].clone();
             assert_eq!(limit, format!("{}Gi", pod.total_mebibytes()? / 1024), "{}", path.display());
             pod.granted(match (path.ends_with("prefill-decode-latency"), pod.name.as_str()) {
                 // The class needs compute guarantees, which are off here.

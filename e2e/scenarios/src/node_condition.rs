@@ -23,7 +23,7 @@ fn wait_until_daemons_have_left(cluster: &Cluster) -> Outcome {
 
 fn upgrade_condition(cluster: &Cluster, status: &str) -> anyhow::Result<Value> {
     until(&format!("DriverUpgradeInProgress is {status}"), || {
-        let condition = cluster.get("gpufractioningconfig/default")?["status"]["conditions"][3].take();
+        let condition = cluster.get("gpufractioningconfig/default")?["status"]["conditions"][3].clone();
         ensure!(condition["status"] == status, "{condition}");
         Ok(condition)
     })

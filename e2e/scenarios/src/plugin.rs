@@ -173,7 +173,7 @@ fn top_finds_the_idle_tenant_and_remembers_it_through_an_agent_restart() -> Outc
     let _running = (busy.probe(&["context", "launch spin"])?, unknown.probe(&["context"])?);
     let (_holder, passing) = (idle.probe(&["context"])?, idle.probe(&["context", "alloc 1012"])?);
     let row = || -> anyhow::Result<Value> {
-        Ok(cluster.kubectl("aliquot top idle -o json")?.parse::<Value>()?["containers"][0].take())
+        Ok(cluster.kubectl("aliquot top idle -o json")?.parse::<Value>()?["containers"][0].clone())
     };
     wait_for_text(&cluster, "top", "idle 2Gi")?;
     drop(passing);

@@ -80,7 +80,7 @@ fn what_an_agent_reports_of_unbooked_memory_and_a_lost_gpu_reaches_the_user() ->
     let cluster = cluster();
     let victim = cluster.pod("victim").limit("1Gi").start()?;
     victim.fraction("Enforced")?;
-    let gpu = cluster.get("gpunode/node1")?["status"]["gpus"][0]["uuid"].take();
+    let gpu = cluster.get("gpunode/node1")?["status"]["gpus"][0]["uuid"].clone();
     let event = json!({
         "apiVersion": "v1", "kind": "Event", "metadata": { "name": "victim.refused" },
         "involvedObject": {

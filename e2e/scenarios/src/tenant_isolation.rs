@@ -55,7 +55,7 @@ fn a_child_cgroup_with_another_containers_name_does_not_count_against_that_conta
     let victim = cluster.pod("namesake").limit("1Gi").start()?;
     let nester = cluster.pod("nester").limit("8Gi").start()?;
     let mut own = victim.probe(&["create 500"])?;
-    let id = victim.object()?["status"]["containerStatuses"][0]["containerID"].take();
+    let id = victim.object()?["status"]["containerStatuses"][0]["containerID"].clone();
     let (id, pid) =
         (id.as_str().unwrap().replace("containerd://", ""), cluster.first_process(&nester.object()?)?);
     let mut program = nester.probe(&["create 2"])?;

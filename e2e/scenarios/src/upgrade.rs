@@ -16,7 +16,7 @@ const LIMIT: &str = "gpu-memory.limit";
 
 fn wait_for_version(cluster: &Cluster, version: &str) -> Outcome {
     until(&format!("the agent is {version}"), || {
-        let image = cluster.daemon_pod("aliquot-agent")?["spec"]["containers"][0]["image"].take();
+        let image = cluster.daemon_pod("aliquot-agent")?["spec"]["containers"][0]["image"].clone();
         ensure!(image == format!("aliquot.local/aliquot:{version}"), "it is {image}");
         Ok(())
     })?;
@@ -62,7 +62,7 @@ fn resize(pod: &Pod<'_>, gibibytes: u64) -> Outcome {
     let limit = format!("{gibibytes}Gi");
     pod.edit(&[(LIMIT, &limit)])?;
     until(&format!("{} has {limit}", pod.name), || {
-        let granted = pod.fraction("Enforced")?["status"]["containers"][0]["limit"].take();
+        let granted = pod.fraction("Enforced")?["status"]["containers"][0]["limit"].clone();
         ensure!(granted == limit && pod.total_mebibytes()? == gibibytes * 1024, "it has {granted}");
         Ok(())
     })

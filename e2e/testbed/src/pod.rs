@@ -85,7 +85,7 @@ impl Pod<'_> {
     pub fn granted(&self, reason: &str) -> anyhow::Result<String> {
         until(&format!("the grant of {} is {reason}", self.name), || {
             let granted =
-                self.cluster.get(&format!("gpufraction/{}", self.name))?["status"]["conditions"][1].take();
+                self.cluster.get(&format!("gpufraction/{}", self.name))?["status"]["conditions"][1].clone();
             ensure!(granted["reason"] == reason, "it is {granted}");
             Ok(granted["message"].as_str().unwrap_or_default().into())
         })
@@ -94,7 +94,7 @@ impl Pod<'_> {
     /// Waits until its `GpuFraction` shows this share and SM count in force.
     pub fn wait_for_compute(&self, share: Option<&str>, sms: Option<u64>) -> anyhow::Result<()> {
         until(&format!("{} has the share {share:?} and {sms:?} SMs", self.name), || {
-            let container = self.fraction("Enforced")?["status"]["containers"][0].take();
+            let container = self.fraction("Enforced")?["status"]["containers"][0].clone();
             ensure!(
                 (container["share"].as_str(), container["sms"].as_u64()) == (share, sms),
                 "it has {container}"

@@ -15,7 +15,7 @@ use crate::shared::Outcome;
 /// Waits until a pod that has no node has this text in its `GpuFraction`.
 fn waits_because(pod: &Pod<'_>, text: &str) -> Outcome {
     until(&format!("{} waits because {text:?}", pod.name), || {
-        let ready = pod.fraction("Unscheduled")?["status"]["conditions"][0].take();
+        let ready = pod.fraction("Unscheduled")?["status"]["conditions"][0].clone();
         ensure!(ready["message"].as_str().is_some_and(|message| message.contains(text)), "it says {ready}");
         Ok(())
     })

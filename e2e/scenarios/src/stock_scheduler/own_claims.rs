@@ -31,7 +31,7 @@ fn a_claim_caps_its_containers_at_what_it_consumed() -> Outcome {
     let pod = write_claim(&cluster, "own", "sm-sharing.gpu.aliquot.dev", &amounts)?.start()?;
     assert!(pod.shell("probe info")?.starts_with("total_mib=3815 "));
     pod.granted("AsAsked")?;
-    let container = pod.fraction("Enforced")?["status"]["containers"][0].take();
+    let container = pod.fraction("Enforced")?["status"]["containers"][0].clone();
     assert!(container["mode"] == "sm-sharing" && container["sms"].is_number(), "{container}");
     wait_for_text(&cluster, "why own", "is held to 3815Mi")?;
 

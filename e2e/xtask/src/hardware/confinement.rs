@@ -24,7 +24,7 @@ pub(super) fn partition(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let confined = rig.python_pod("confined").limit("8Gi").mode("sm-sharing").share("25%").start()?;
     let rest = rig.python_pod("the-rest").limit("8Gi").mode("sm-sharing").start()?;
     for (pod, workloads) in [(&confined, &WORKLOADS[..]), (&rest, &WORKLOADS[..1])] {
-        let sms = pod.fraction("Enforced")?["status"]["containers"][0]["sms"].take();
+        let sms = pod.fraction("Enforced")?["status"]["containers"][0]["sms"].clone();
         for workload in workloads {
             let outcome = pod.exec().args(["python3", "/checks/confined.py", workload]).read();
             let outcome = outcome.unwrap_or_else(|error| format!("{error:#}"));

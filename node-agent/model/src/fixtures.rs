@@ -5,7 +5,7 @@ use aliquot_crds::{
     dra::RUNTIME_DEVICE_KIND,
     gpu_node::{DraSetting, GpuNodeSpec},
 };
-use aliquot_ledger::ReclaimRequest;
+use aliquot_ledger::{Direction, Order, ReclaimRequest};
 
 use crate::{prelude::*, *};
 
@@ -180,6 +180,14 @@ impl Node {
 
     pub(crate) fn set_pod(&mut self, name: &str, pod: Pod) {
         self.observe(Observation::Pod(name.into(), Some(pod)));
+    }
+
+    /// What the container was last told to move.
+    pub(crate) fn order(&self, name: &str) -> Option<Order> {
+        let mut list = self.directions.get(name)?.list.iter();
+        list.find_map(
+            |(_, direction)| if let Direction::Move(order) = direction { Some(*order) } else { None },
+        )
     }
 
     /// Lets half a second pass, plans, and carries out the writes and kills. Returns the kills.

@@ -10,6 +10,8 @@ pub(crate) mod progress;
 pub(crate) mod round_trips;
 #[cfg(test)]
 mod tests;
+#[cfg(test)]
+mod turn_tests;
 mod wanted;
 
 pub(crate) use wanted::{is_wanted, may_spill, why_not};

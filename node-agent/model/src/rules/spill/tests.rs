@@ -2,7 +2,7 @@ use aliquot_crds::{
     Fraction, Mebibytes, Options, Reason, Reclaim,
     gpu_node::{GpuNodeSpec, SpillSetting},
 };
-use aliquot_ledger::{Direction, Gpu, GpuTag, Obstacle, Order, ThreadReport};
+use aliquot_ledger::{Gpu, GpuTag, Obstacle, Order, ThreadReport};
 
 use crate::{
     fixtures::{Node, fraction, id, sm_sharing, uuid},
@@ -14,7 +14,7 @@ use crate::{
 #[derive(Clone, Copy)]
 struct Tenant(&'static str, u64, u64, bool);
 
-const HOST: HostMemory = HostMemory {
+pub(super) const HOST: HostMemory = HostMemory {
     limit: Some(Mebibytes(30_000)),
     used: Mebibytes(0),
     node_total: Mebibytes(200_000),
@@ -68,11 +68,6 @@ fn hold(node: &mut Node, seconds: u32, free: u64, tenants: &[Tenant], claim: u64
     }
 }
 
-fn order(node: &Node, name: &str) -> Option<Order> {
-    let mut list = node.directions.get(name)?.list.iter();
-    list.find_map(|(_, direction)| if let Direction::Move(order) = direction { Some(*order) } else { None })
-}
-
 const fn bytes(mebibytes: u64) -> u64 {
     mebibytes << 20
 }
@@ -86,7 +81,7 @@ fn messages(node: &Node, reason: Reason) -> Vec<&str> {
 fn a_burst_spills_for_a_request_before_any_is_evicted_and_never_below_its_own_request() {
     let mut node = node();
     hold(&mut node, 1, 0, &[Tenant("a", 1500, 0, true), Tenant("evictable", 9000, 0, true)], 400);
-    assert_eq!(order(&node, "a"), Some(Order::Shrink(bytes(1000))));
+    assert_eq!(node.order("a"), Some(Order::Shrink(bytes(1000))));
     assert!(node.directions["claimant"].lease.keep_waiting);
 
     let tenants = [Tenant("a", 1500, 0, true), Tenant("evictable", 9000, 0, true)];
@@ -147,11 +142,11 @@ fn a_claimant_with_an_older_guard_is_served_by_eviction_while_it_still_waits() {
 fn an_idle_burst_makes_way_for_a_busy_one_and_two_busy_ones_never_trade_places() {
     let mut node = node();
     hold(&mut node, 20, 64, &[Tenant("a", 9000, 0, true), Tenant("b", 1000, 5000, true)], 0);
-    assert_eq!([order(&node, "a"), order(&node, "b")], [None, None]);
+    assert_eq!([node.order("a"), node.order("b")], [None, None]);
 
     hold(&mut node, 6, 64, &[Tenant("a", 9000, 0, false), Tenant("b", 1000, 5000, true)], 0);
     let expected = [Order::Shrink(bytes(4000)), Order::Grow(bytes(6008))];
-    assert_eq!([order(&node, "a"), order(&node, "b")], expected.map(Some));
+    assert_eq!([node.order("a"), node.order("b")], expected.map(Some));
 }
 
 #[test]
@@ -159,7 +154,7 @@ fn only_an_order_for_all_of_the_memory_allows_for_a_guard_that_counts_more_than_
     for (free, expected) in [(3064, 4000), (5064, 6008)] {
         let mut node = node();
         hold(&mut node, 2, free, &[Tenant("a", 1000, 5000, true)], 0);
-        assert_eq!(order(&node, "a"), Some(Order::Grow(bytes(expected))));
+        assert_eq!(node.order("a"), Some(Order::Grow(bytes(expected))));
     }
 }
 
@@ -169,10 +164,10 @@ fn room_that_memory_is_moving_into_is_not_given_to_another_container() {
     hold(&mut node, 20, 5064, &[idle, Tenant("b", 1000, 5000, true)], 0);
     let during_the_move = [idle, Tenant("b", 1000, 0, true)];
     hold(&mut node, 1, 5064, &during_the_move, 0);
-    assert_eq!([order(&node, "a"), order(&node, "b")], [None, Some(Order::Grow(bytes(6008)))]);
+    assert_eq!([node.order("a"), node.order("b")], [None, Some(Order::Grow(bytes(6008)))]);
 
     hold(&mut node, 2, 5064, &during_the_move, 0);
-    assert!(order(&node, "a").is_some(), "b has freed its memory after all");
+    assert!(node.order("a").is_some(), "b has freed its memory after all");
 }
 
 #[test]
@@ -188,7 +183,7 @@ fn a_late_move_does_not_count_twice_in_the_peak() {
 fn nobody_is_evicted_for_a_burst() {
     let mut node = node();
     hold(&mut node, 20, 0, &[Tenant("evictable", 9000, 0, false), Tenant("b", 1000, 5000, true)], 0);
-    assert_eq!(order(&node, "b"), None);
+    assert_eq!(node.order("b"), None);
 }
 
 #[test]
@@ -201,9 +196,9 @@ fn under_mps_memory_returns_only_when_there_is_room() {
     }
     let tenants = [Tenant("a", 9000, 0, false), Tenant("b", 1000, 5000, true)];
     hold(&mut node, 20, 64, &tenants, 0);
-    assert_eq!([order(&node, "a"), order(&node, "b")], [None, None]);
+    assert_eq!([node.order("a"), node.order("b")], [None, None]);
     hold(&mut node, 1, 8000, &tenants, 0);
-    assert_eq!(order(&node, "b"), Some(Order::Grow(bytes(6008))));
+    assert_eq!(node.order("b"), Some(Order::Grow(bytes(6008))));
 }
 
 #[test]
@@ -214,7 +209,7 @@ fn with_spilling_turned_off_memory_returns_and_no_more_may_leave() {
     node.configure(GpuNodeSpec { spill: SpillSetting::Disabled, ..GpuNodeSpec::default() });
     hold(&mut node, 1, 9000, &tenants, 0);
     assert_eq!(
-        (order(&node, "a"), node.directions["a"].lease.host_allowance),
+        (node.order("a"), node.directions["a"].lease.host_allowance),
         (Some(Order::Grow(bytes(8008))), 0)
     );
     assert_eq!(show(&mut node, 0, &tenants, 500, None), ["a"]);

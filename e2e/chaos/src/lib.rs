@@ -113,7 +113,7 @@ pub fn run(cluster: &Cluster, options: &Options, table: &mut Table) -> anyhow::R
     table.note(format_args!("faults, with seed {}", options.seed), options.faults);
     trial.judge().report(table, options.faults >= 200);
     table.note(
-        "from the last fault until Kubernetes starts a plain pod on each node, s",
+        "from the last fault until Kubernetes runs plain pods and a Deployment, s",
         recovery.as_secs() + 1,
     );
     table.at_most("from then until every status is true, s", truth.as_secs() + 1, 60);
@@ -153,6 +153,16 @@ impl Trial<'_> {
         for canary in &canaries {
             canary.wait_until_running().or_else(|_| canary.wait_until_running())?;
         }
+        eprintln!("Kubernetes runs plain pods again after {:.0?}.", started.elapsed());
+
+        // The controller manager has watches of its own, and it writes the status of the operator's Deployment.
+        let mut deployment = testbed::workload("Deployment", &self.cluster.pod("canary"));
+        deployment["metadata"]["namespace"] = "kube-system".into();
+        testbed::until("the API server takes a Deployment", || self.cluster.apply(&deployment.to_string()))?;
+        self.cluster.kubectl(
+            "wait deployment/canary --namespace=kube-system --for=condition=Available --timeout=3m",
+        )?;
+        self.cluster.kubectl("delete deployment/canary --namespace=kube-system --wait=false")?;
         Ok(started.elapsed())
     }
 

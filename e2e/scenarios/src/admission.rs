@@ -1,11 +1,11 @@
 //! What `kubectl` is told about a fractional pod.
 
 use serde_json::json;
-use testbed::{Cluster, Run, annotation_key, until};
+use testbed::{Cluster, Run, annotation_key, until, workload};
 
 use crate::{
     shared::{Admin, Outcome, cluster},
-    workloads::{try_out, workload},
+    workloads::try_out,
 };
 
 const DRY_RUN: &str = "--dry-run=server";

@@ -2,12 +2,11 @@
 
 use anyhow::ensure;
 use serde_json::{Value, json};
-use testbed::{Cluster, Scheduler, until};
+use testbed::{Cluster, Scheduler, until, workload};
 
 use crate::{
     plugin::{screen, wait_for_text},
     shared::{Admin, Outcome, cluster, scheduler},
-    workloads::workload,
 };
 
 const RECOVERY_ACTION: u32 = 230;

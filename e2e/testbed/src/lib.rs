@@ -31,7 +31,7 @@ pub use figures::{figure, kibibytes};
 pub use gpus::Gpus;
 pub use packages::{Packages, Source};
 pub use pod::{Pod, annotation_key};
-pub use pod_plan::{AS_BINDER, PodPlan};
+pub use pod_plan::{AS_BINDER, PodPlan, workload};
 pub use process::{Run, until};
 pub use prometheus::Prometheus;
 pub use released::Released;

@@ -213,3 +213,18 @@ impl<'a> PodPlan<'a> {
         Ok(pod)
     }
 }
+
+/// A workload of this kind whose pods are like this one.
+pub fn workload(kind: &str, pod: &PodPlan<'_>) -> Value {
+    let (mut template, name) = (pod.manifest().clone(), pod.manifest()["metadata"]["name"].clone());
+    let labels = json!({ "app": name });
+    template = json!({ "metadata": { "labels": labels, "annotations": template["metadata"]["annotations"] }, "spec": template["spec"] });
+    let is_job = kind.ends_with("Job");
+    template["spec"]["restartPolicy"] = if is_job { "Never" } else { "Always" }.into();
+    let spec = match kind {
+        "CronJob" => json!({ "schedule": "0 3 1 1 *", "jobTemplate": { "spec": { "template": template } } }),
+        "Job" => json!({ "template": template }),
+        _ => json!({ "selector": { "matchLabels": labels }, "template": template }),
+    };
+    json!({ "apiVersion": if is_job { "batch/v1" } else { "apps/v1" }, "kind": kind, "metadata": { "name": name }, "spec": spec })
+}

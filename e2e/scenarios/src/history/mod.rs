@@ -5,13 +5,12 @@ mod month;
 use std::time::SystemTime;
 
 use serde_json::{Value, json};
-use testbed::{Cluster, Prometheus, Run, workspace};
+use testbed::{Cluster, Prometheus, Run, workload, workspace};
 
 use self::month::{DAY, HOUR};
 use crate::{
     plugin::{screen, wait_for_text},
     shared::{Outcome, cluster},
-    workloads::workload,
 };
 
 fn fill(prometheus: &Prometheus<'_>) -> Outcome {

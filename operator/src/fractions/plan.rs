@@ -167,8 +167,12 @@ fn failure_to_start(pod: &PodOutline, name: &str) -> Option<Verdict> {
     let error = &latest.or(end.filter(|end| START_FAILURES.contains(&&*end.reason)))?.message;
     Some(match hook_error(error) {
         None if error.contains(gate::OUTER_VOLUME) => {
-            let next =
-                if pod.has_ended() { "create the pod again" } else { "it starts when the agent is back" };
+            let next = if pod.has_ended() {
+                "create the pod again"
+            } else {
+                // In a pod that is never restarted, a sidecar keeps this state through any later refusal.
+                "it starts when the agent is back, and if it does not, the pod's Events say why"
+            };
             Reason::GateClosed.because(format_args!(
                 "container {name} was kept from starting without its limit, because the node's agent did not \
                  answer; {next}"

@@ -111,7 +111,7 @@ fn in_sms(state: &State, terms: &Terms, container: &Container) -> InForce {
 
 fn why_no_groups(state: &State, terms: &Terms) -> Option<String> {
     if terms.gpus.is_empty() {
-        Some("KAI gave it no GPU on which to reserve SMs; set schedulerName: kai-scheduler".into())
+        Some("no scheduler gave it a GPU on which to reserve SMs; create the pod again, under KAI with schedulerName: kai-scheduler".into())
     } else if splits_of(state, terms).count() == terms.gpus.len() {
         None
     } else if let Some(obstacle) = &state.sm_count.obstacle {

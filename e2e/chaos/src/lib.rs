@@ -135,7 +135,8 @@ impl Trial<'_> {
             faults_have_ended.store(true, Relaxed);
         });
         let recovery = self.wait_for_kubernetes()?;
-        let truth = self.time("every status is true", || statuses::check(self))?;
+        let mut passed_once = BTreeSet::new();
+        let truth = self.time("every status is true", || statuses::check(self, &mut passed_once))?;
         self.judge().expect_every_pod_to_end();
         self.cluster.kubectl("delete pods --all --wait=false")?;
         Ok([recovery, truth, self.time("nothing is left", || leftovers::check(self.cluster))?])
@@ -167,7 +168,7 @@ impl Trial<'_> {
     }
 
     /// How long it takes until `check` passes, unless the run fails first.
-    fn time(&self, goal: &str, check: impl Fn() -> anyhow::Result<()>) -> anyhow::Result<Duration> {
+    fn time(&self, goal: &str, mut check: impl FnMut() -> anyhow::Result<()>) -> anyhow::Result<Duration> {
         let (started, mut last_obstacle) = (Instant::now(), String::new());
         let mut noting_check = || check().inspect_err(|error| last_obstacle = format!("{error:#}"));
         testbed::until(goal, || if self.has_failed() { Ok(()) } else { noting_check() })?;

@@ -80,6 +80,10 @@ impl Oddities {
         matches!(self.lifecycle, Some(Lifecycle::Job(_) | Lifecycle::Crashes(_)))
     }
 
+    pub(crate) fn keeps_crashing(self) -> bool {
+        matches!(self.lifecycle, Some(Lifecycle::Crashes(_)))
+    }
+
     /// The path of a volume for which Aliquot may refuse to start the container.
     pub(crate) fn covering_volume(self) -> Option<&'static str> {
         match self.volume? {

@@ -27,7 +27,9 @@ struct Subject<'a> {
     node: &'a Value,
 }
 
-pub(crate) fn check(trial: &Trial<'_>) -> anyhow::Result<()> {
+/// Some pods restart for ever, so one of them may be changing at every attempt. Each of those must pass once, and
+/// `passed_once` keeps their names between attempts. All other pods must pass in the same attempt.
+pub(crate) fn check(trial: &Trial<'_>, passed_once: &mut BTreeSet<String>) -> anyhow::Result<()> {
     let cluster = trial.cluster;
     cluster.check_ready()?;
     let (fractions, nodes) = (items(cluster, "gpufractions")?, items(cluster, "gpunodes")?);
@@ -54,7 +56,10 @@ pub(crate) fn check(trial: &Trial<'_>) -> anyhow::Result<()> {
             unexplained_grants.remove(name);
             requested += mebibytes(subject.annotation("gpu-memory.request")).unwrap_or(0);
         }
-        subject.check(cluster, &books).with_context(|| format!("{name} says {fraction}"))?;
+        if !passed_once.contains(name) {
+            subject.check(cluster, &books).with_context(|| format!("{name} says {fraction}"))?;
+            passed_once.extend(subject.keeps_restarting().then(|| name.to_owned()));
+        }
     }
     ensure!(requested <= QUOTA, "the pods request {requested} MiB, above their quota");
     ensure!(unexplained_grants.is_empty(), "{unexplained_grants:?} have ended, and still have grants");
@@ -83,6 +88,10 @@ fn check_gpus(node: &Value) -> anyhow::Result<()> {
 impl Subject<'_> {
     fn has_ended(&self) -> bool {
         matches!(text(&self.pod["status"]["phase"]), "Succeeded" | "Failed")
+    }
+
+    fn keeps_restarting(&self) -> bool {
+        self.expected.kind == Kind::Rogue || self.expected.oddities.keeps_crashing()
     }
 
     fn annotation(&self, suffix: &str) -> &Value {

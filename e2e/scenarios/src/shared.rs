@@ -36,7 +36,6 @@ pub(crate) trait Admin {
     fn replace_daemon(&self, name: &str) -> Outcome;
     /// The PID of the first process in a pod's first container.
     fn first_process(&self, pod: &Value) -> anyhow::Result<String>;
-
     /// Sets or removes one of the node's `aliquot.dev` labels, and waits until the agent goes by it.
     fn set_on_node(&self, setting: &str, value: Option<&str>) -> Outcome;
     fn wait_for_setting(&self, setting: &str, value: &str) -> Outcome;

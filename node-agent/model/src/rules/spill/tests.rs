@@ -22,7 +22,7 @@ pub(super) const HOST: HostMemory = HostMemory {
     has_rdma: false,
 };
 
-fn spilling(fraction: Fraction) -> Fraction {
+pub(super) fn spilling(fraction: Fraction) -> Fraction {
     Fraction { options: Options { reclaim: Some(Reclaim::Spill), ..Options::default() }, ..fraction }
 }
 

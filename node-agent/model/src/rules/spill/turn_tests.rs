@@ -3,9 +3,10 @@
 //! A move is not one step. The guard reports it when it begins, and NVML shows it later, so the agent gives several
 //! orders on readings that are half way through one.
 
-use aliquot_crds::{Fraction, Mebibytes, Options, Reclaim};
+use aliquot_crds::Mebibytes;
 use aliquot_ledger::{Gpu, GpuTag, Order, ThreadReport};
 
+use super::tests::{HOST, spilling};
 use crate::{
     fixtures::{Node, fraction, id, uuid},
     prelude::*,
@@ -51,11 +52,10 @@ struct Card {
 
 impl Card {
     fn with_idle_notebooks(count: u64) -> Self {
-        let options = Options { reclaim: Some(Reclaim::Spill), ..Options::default() };
         let mut card = Self { node: Node::new(), notebooks: vec![], now: 0, moved_out: 0 };
         for number in 0..count {
             let name = number.to_string();
-            card.node.start(&name, &Fraction { options, ..fraction(1024, 20 << 10) }).unwrap();
+            card.node.start(&name, &spilling(fraction(1024, 20 << 10))).unwrap();
             let on_card = CONTEXT + BLOCK;
             card.notebooks.push(Notebook {
                 name,
@@ -115,7 +115,7 @@ impl Card {
                 obstacle: None,
             };
             self.node.observe(Observation::Reports(id(name), vec![report]));
-            self.node.observe(Observation::HostMemory(id(name), Some(super::tests::HOST)));
+            self.node.observe(Observation::HostMemory(id(name), Some(HOST)));
             let process =
                 GpuProcess { pid, own_pid: pid, used: Mebibytes(*on_card), kind: ProcessKind::Compute };
             processes.insert(name.clone(), vec![process]);

@@ -6,7 +6,8 @@ use aliquot_crds::{
     config::ConfigSpec,
     gpu_fraction::{ContainerFraction, GpuFractionSpec, GpuFractionStatus},
     gpu_node::{
-        Backend, ComputeProblem, ComputeReason, Gpu, GpuNodeStatus, Grant, Offer, Sickness, UnbookedContainer,
+        Backend, ComputeProblem, ComputeReason, Gpu, GpuNodeStatus, Grant, Offer, RefusedContainer, Sickness,
+        UnbookedContainer,
     },
     usage::{GpuUsage, NodeUsage},
 };
@@ -103,7 +104,12 @@ proptest! {
             let [namespace, pod, container] = [(); 3].map(|()| gpu.model.clone());
             UnbookedContainer { namespace, pod, container, gpu: gpu.uuid.clone() }
         };
+        let refused = |gpu: &Gpu| {
+            let [namespace, pod, pod_uid, container, message] = [(); 5].map(|()| gpu.model.clone());
+            RefusedContainer { namespace, pod, pod_uid, container, message }
+        };
         let node = GpuNodeStatus {
+            refused_containers: gpus.iter().map(refused).collect(),
             backend: name.as_ref().map(|_| Backend::Guard),
             driver_version: name,
             memory: gpus.iter().map(|gpu| gpu.memory).sum(),

@@ -429,6 +429,34 @@ spec:
                 description: The memory of all GPUs together.
                 pattern: ^(0|[1-9][0-9]*[MG]i)$
                 type: string
+              refusedContainers:
+                description: The containers that the agent refused at their last attempt to start.
+                items:
+                  description: Why one container may not start.
+                  properties:
+                    container:
+                      description: The container's name.
+                      type: string
+                    message:
+                      description: The cause, and what to do about it.
+                      type: string
+                    namespace:
+                      description: The pod's namespace.
+                      type: string
+                    pod:
+                      description: The pod's name.
+                      type: string
+                    podUid:
+                      description: The pod's UID.
+                      type: string
+                  required:
+                  - container
+                  - message
+                  - namespace
+                  - pod
+                  - podUid
+                  type: object
+                type: array
               unbookedContainers:
                 description: The containers that hold memory on a GPU on which they have no booking.
                 items:

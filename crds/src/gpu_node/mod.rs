@@ -154,6 +154,9 @@ pub struct GpuNodeStatus {
     /// One entry for each fractional container on the node.
     #[serde(default)]
     pub grants: Vec<Grant>,
+    /// The containers that the agent refused at their last attempt to start.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub refused_containers: Vec<RefusedContainer>,
     /// The containers that hold memory on a GPU on which they have no booking.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub unbooked_containers: Vec<UnbookedContainer>,
@@ -228,6 +231,22 @@ pub struct Offer {
     pub mode: Option<ComputeMode>,
     /// Whether the node can run sm-sharing containers.
     pub supports_sm_sharing: bool,
+}
+
+/// Why one container may not start.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "camelCase")]
+pub struct RefusedContainer {
+    /// The pod's namespace.
+    pub namespace: String,
+    /// The pod's name.
+    pub pod: String,
+    /// The pod's UID.
+    pub pod_uid: String,
+    /// The container's name.
+    pub container: String,
+    /// The cause, and what to do about it.
+    pub message: String,
 }
 
 /// A container that holds memory on a GPU on which it has no booking.

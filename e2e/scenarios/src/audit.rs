@@ -6,13 +6,18 @@ use crate::shared::{Admin, Outcome, cluster};
 fn behind_the_gate_a_container_does_not_start_until_the_agent_is_back() -> Outcome {
     let cluster = cluster();
     let plan = |name| cluster.pod(name).limit("1Gi").bound().logging_probe_info();
-    let (patient, once) = cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
-        let pods = (plan("patient").create()?, plan("once").never_restarted().create()?);
-        assert!(pods.0.fraction("GateClosed")?.to_string().contains("it starts when the agent is back"));
-        pods.1.fraction("GateClosed")?;
+    let sidecar = plan("sidecar").never_restarted().empty_dir("hiding", "/run/aliquot");
+    let sidecar = sidecar.container("restartPolicy", "Always".into()).into_init_container();
+    let [patient, once, sidecar] = cluster.while_frozen(&cluster.daemon_pod("aliquot-agent")?, || {
+        let pods = [plan("patient").create()?, plan("once").never_restarted().create()?, sidecar.create()?];
+        assert!(pods[0].fraction("GateClosed")?.to_string().contains("it starts when the agent is back"));
+        pods[1].fraction("GateClosed")?;
+        pods[2].fraction("GateClosed")?;
         cluster.pod("plain").bound().start()?;
         Ok(pods)
     })?;
+    // The kubelet leaves this refusal out of the pod's status.
+    assert!(sidecar.fraction("CreationRefused")?.to_string().contains("would hide the container's limit"));
     assert!(patient.log_with("total_mib=")?.starts_with("total_mib=1024 "));
     patient.fraction("Enforced")?;
     assert_eq!(once.log_with("")?, "", "its program never ran");

@@ -72,6 +72,8 @@ impl Pod<'_> {
     pub fn fraction(&self, reason: &str) -> anyhow::Result<Value> {
         until(&format!("the fraction of {} is {reason}", self.name), || {
             let fraction = self.cluster.get(&format!("gpufraction/{}", self.name))?;
+            let owner = &fraction["metadata"]["ownerReferences"][0]["uid"];
+            ensure!(*owner == self.object()?["metadata"]["uid"], "it belongs to an earlier pod of that name");
             ensure!(
                 fraction["status"]["conditions"][0]["reason"] == reason,
                 "its status is {}",

@@ -51,6 +51,8 @@ pub enum Observation {
     ContainerStarted(Box<RuntimeContainer>),
     /// The container has stopped, or could not be created after it was admitted.
     ContainerEnded(GrantId, ContainerId),
+    /// The runtime was told not to create the container, with this message.
+    ContainerRefused(GrantId, String),
     /// The container's hook has put the driver's limit on its cgroup.
     DriverLimitStarted(GrantId, DriverLimit),
 

@@ -4,7 +4,7 @@ use crate::{
     observation::{MpsListing, Observation},
     rules::{
         activity, api_server, claims, compute, containers, driver_limits, kills, memory, mps, offers, proofs,
-        readings, sickness, spill, store, threads,
+        readings, refusals, sickness, spill, store, threads,
     },
     state::{Known, State},
     values::Time,
@@ -36,6 +36,7 @@ impl State {
             Observation::ContainerEnded(id, container_id) => {
                 containers::on_ended(self, &id, &container_id, now);
             }
+            Observation::ContainerRefused(id, message) => refusals::on_refused(self, id, &message, now),
             Observation::DriverLimitStarted(id, limit) => driver_limits::on_started(self, &id, limit, now),
             Observation::DriverLimitSet(id, limit, result) => {
                 driver_limits::on_set(self, &id, limit, result, now);

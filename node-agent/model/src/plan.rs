@@ -7,8 +7,8 @@ use crate::{
     action::{Action, Plan},
     prelude::*,
     rules::{
-        activity, claims, compute, containers, driver_limits, memory, mps, proofs, readings, resize,
-        sickness, spill, store, unenforced,
+        activity, claims, compute, containers, driver_limits, memory, mps, proofs, readings, refusals,
+        resize, sickness, spill, store, unenforced,
     },
     state::{Grant, State},
     values::Time,
@@ -57,6 +57,7 @@ fn review(state: &mut State, now: Time, plan: &mut Plan) {
     driver_limits::review(state, now, plan);
     mps::detach::review(state, now, plan);
     activity::review(state);
+    refusals::review(state);
     sickness::review(state);
     // This is the last rule, so that it stores what the others have changed.
     store::review(state, now, plan);

@@ -41,6 +41,7 @@ impl State {
             booked: gpus.iter().map(|gpu| gpu.booked).sum(),
             gpus,
             grants: grants.map(|grant| describe(self, grant)).collect(),
+            refused_containers: self.record.refusals.iter().cloned().collect(),
             unbooked_containers: self.gpus.known.values().flat_map(|gpu| gpu.unbooked.clone()).collect(),
             whole_gpus: Some(self.whole_gpus()).filter(|&count| count > 0),
             conditions: vec![],

@@ -5,7 +5,7 @@ use aliquot_crds::{
     condition::{GRANTED, READY, Verdict},
     gate,
     gpu_fraction::{ContainerFraction, GpuFractionSpec, GpuFractionStatus},
-    gpu_node::{Grant, LOWERED_LIMIT_NOTE},
+    gpu_node::{Grant, LOWERED_LIMIT_NOTE, RefusedContainer},
 };
 use k8s_openapi::jiff::Timestamp;
 use kube::ResourceExt;
@@ -38,9 +38,12 @@ pub(super) fn describe(
             Err(invalid) => error = error.or(Some(invalid)),
         }
     }
-    let on_node =
-        gpu_node.and_then(|gpu_node| gpu_node.status.as_ref()).into_iter().flat_map(|status| &status.grants);
-    let grants: Vec<_> = on_node.filter(|grant| Some(&grant.pod_uid) == pod.metadata.uid.as_ref()).collect();
+    let on_node = gpu_node.and_then(|gpu_node| gpu_node.status.as_ref());
+    let is_own = |uid: &String| Some(uid) == pod.metadata.uid.as_ref();
+    let grants = on_node.into_iter().flat_map(|status| &status.grants);
+    let grants: Vec<_> = grants.filter(|grant| is_own(&grant.pod_uid)).collect();
+    let refusals = on_node.into_iter().flat_map(|status| &status.refused_containers);
+    let refusals: Vec<_> = refusals.filter(|refusal| is_own(&refusal.pod_uid)).collect();
     // A container with a claim of its own needs no annotations.
     let unannotated = |grant: &&&Grant| {
         grant.claim.is_some() && !annotations.fractional_containers().contains(&*grant.container)
@@ -59,7 +62,7 @@ pub(super) fn describe(
             .because(format_args!("it runs without a limit, as failOpen allows: {error}")),
         Some(error) if grants.is_empty() => Reason::InvalidAnnotation.because(error),
         _ if let Some(obstacle) = obstacle => Reason::Unscheduled.because(obstacle),
-        _ => judge_pod(pod, annotations, &asked, &grants),
+        _ => judge_pod(pod, annotations, &asked, &grants, &refusals),
     };
     let granted: Vec<_> = grants.iter().copied().map(ContainerFraction::granted).collect();
     let as_asked = (!grants.is_empty()).then(|| match error {
@@ -116,6 +119,7 @@ fn judge_pod(
     annotations: Annotations<'_>,
     asked: &[ContainerFraction],
     grants: &[&Grant],
+    refusals: &[&RefusedContainer],
 ) -> Verdict {
     let names = || asked.iter().map(|asked| &asked.name).chain(grants.iter().map(|grant| &grant.container));
     // A lost GPU comes first, because it is the likely cause of whatever else is wrong.
@@ -123,6 +127,9 @@ fn judge_pod(
         grants.iter().find_map(|grant| grant.gpu_problem.as_ref()).filter(|_| !pod.has_ended())
     {
         return Reason::GpuUnavailable.because(problem);
+    }
+    if let Some(refusal) = refusals.iter().find(|refusal| is_hidden_by_kubelet(pod, refusal)) {
+        return Reason::CreationRefused.because(&refusal.message);
     }
     if let Some(failure) = names().find_map(|name| failure_to_start(pod, name)) {
         return failure;
@@ -154,6 +161,12 @@ fn judge_pod(
     })
 }
 
+/// In a pod that is never restarted, the kubelet goes on showing a sidecar's last end while it tries to start it again.
+fn is_hidden_by_kubelet(pod: &PodOutline, refusal: &RefusedContainer) -> bool {
+    !pod.has_ended()
+        && pod.status_of(&refusal.container).is_some_and(|status| status.state.terminated.is_some())
+}
+
 /// The runtime reports a closed gate, or a hook that failed, as the end of a container that never ran. Until the
 /// next attempt the kubelet shows the container as waiting, and that end as its last state.
 fn failure_to_start(pod: &PodOutline, name: &str) -> Option<Verdict> {
@@ -167,12 +180,8 @@ fn failure_to_start(pod: &PodOutline, name: &str) -> Option<Verdict> {
     let error = &latest.or(end.filter(|end| START_FAILURES.contains(&&*end.reason)))?.message;
     Some(match hook_error(error) {
         None if error.contains(gate::OUTER_VOLUME) => {
-            let next = if pod.has_ended() {
-                "create the pod again"
-            } else {
-                // In a pod that is never restarted, a sidecar keeps this state through any later refusal.
-                "it starts when the agent is back, and if it does not, the pod's Events say why"
-            };
+            let next =
+                if pod.has_ended() { "create the pod again" } else { "it starts when the agent is back" };
             Reason::GateClosed.because(format_args!(
                 "container {name} was kept from starting without its limit, because the node's agent did not \
                  answer; {next}"

@@ -1,13 +1,16 @@
 //! Decides which pods to reconcile, and when.
 
 use std::{
-    collections::{HashMap, HashSet, VecDeque},
+    collections::{BTreeSet, HashMap, HashSet, VecDeque},
     hash::Hash,
     sync::Arc,
     time::Duration,
 };
 
-use aliquot_crds::{GpuNode, gpu_node::Grant};
+use aliquot_crds::{
+    GpuNode,
+    gpu_node::{Grant, RefusedContainer},
+};
 use futures::{Stream, StreamExt, future::OptionFuture, stream};
 use kube::runtime::reflector::ObjectRef;
 use tokio::time::{Instant, sleep_until};
@@ -21,7 +24,8 @@ pub(super) struct GrantChanges {
 }
 
 impl GrantChanges {
-    /// Returns the pods with a grant that is new, has changed or is gone. `current` is `None` for a deleted node.
+    /// Returns the pods with a grant or a refusal that is new, has changed or is gone. `current` is `None` for a
+    /// deleted node.
     pub(super) fn update(
         &mut self,
         node: String,
@@ -30,7 +34,12 @@ impl GrantChanges {
         let previous = self.last_seen.remove(&node);
         let (before, after) = (grants(previous.as_deref()), grants(current.as_deref()));
         let changed = before.iter().chain(&after).filter(|(key, _)| before.get(*key) != after.get(*key));
-        let pods = changed.map(|(_, grant)| ObjectRef::new(&grant.pod).within(&grant.namespace)).collect();
+        let (refused_before, refused) = (refusals(previous.as_deref()), refusals(current.as_deref()));
+        let pods = changed
+            .map(|(_, grant)| (&grant.namespace, &grant.pod))
+            .chain(refused.symmetric_difference(&refused_before).map(|one| (&one.namespace, &one.pod)))
+            .map(|(namespace, pod)| ObjectRef::new(pod).within(namespace))
+            .collect();
         self.last_seen.extend(current.map(|current| (node, current)));
         pods
     }
@@ -40,6 +49,14 @@ impl GrantChanges {
 fn grants(gpu_node: Option<&GpuNode>) -> HashMap<(&str, &str), &Grant> {
     let grants = gpu_node.into_iter().flat_map(|gpu_node| &gpu_node.status).flat_map(|status| &status.grants);
     grants.map(|grant| ((grant.pod_uid.as_str(), grant.container.as_str()), grant)).collect()
+}
+
+fn refusals(gpu_node: Option<&GpuNode>) -> BTreeSet<&RefusedContainer> {
+    gpu_node
+        .into_iter()
+        .flat_map(|gpu_node| &gpu_node.status)
+        .flat_map(|status| &status.refused_containers)
+        .collect()
 }
 
 /// Passes each item on after `delay`, and drops its repeats during that time.

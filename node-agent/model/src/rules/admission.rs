@@ -5,7 +5,7 @@ use aliquot_crds::{ComputeMode, Fraction, config::UnbookedContainers};
 use super::{
     claims, compute,
     fit::{self, Counting},
-    health, mps, proofs, sickness, spill, threads,
+    health, mps, proofs, refusals, sickness, spill, threads,
 };
 use crate::{
     action::{Action, GrantWrite},
@@ -40,6 +40,7 @@ impl State {
     /// # Errors
     /// Says why the container must not start, and what to do about it.
     pub fn admit(&mut self, new: &NewContainer, now: Time) -> Result<Admission, String> {
+        refusals::forget(self, &new.grant);
         // A grant belongs to the pod. Whatever a new sandbox's annotations say, only a resize changes it.
         let terms = if let Some(grant) = self.grants.get(&new.grant) {
             let mut terms = Terms { sandbox_id: new.sandbox_id.clone(), ..grant.terms.clone() };

@@ -16,6 +16,7 @@ pub(crate) mod offers;
 pub(crate) mod options;
 pub(crate) mod proofs;
 pub(crate) mod readings;
+pub(crate) mod refusals;
 pub(crate) mod resize;
 pub(crate) mod sickness;
 pub(crate) mod spill;

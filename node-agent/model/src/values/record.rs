@@ -5,7 +5,7 @@ use core::fmt;
 use aliquot_crds::{
     GpuUuid, Mebibytes,
     cordon::Cordons,
-    gpu_node::{Backend, GpuNodeSpec},
+    gpu_node::{Backend, GpuNodeSpec, RefusedContainer},
 };
 use serde::{Deserialize, Serialize};
 
@@ -26,6 +26,7 @@ pub struct NodeRecord {
     pub cordons: Cordons,
     pub sick_gpus: BTreeMap<GpuUuid, SickGpu>,
     pub activity: BTreeMap<ContainerId, BTreeMap<GpuUuid, Activity>>,
+    pub refusals: BTreeSet<RefusedContainer>,
 }
 
 /// What one running container has done on one GPU.

@@ -131,6 +131,25 @@ fn only_the_end_of_a_program_that_ran_counts_as_enforced() {
 }
 
 #[test]
+fn a_refusal_replaces_the_last_end_of_a_container_that_the_kubelet_still_tries_to_start() {
+    let gate = json!({ "terminated": { "reason": "StartError", "message": gate::OUTER_VOLUME } });
+    for (uid, state, phase, expected) in [
+        ("uid", &gate, "Pending", "False CreationRefused: no room"),
+        ("uid", &json!({ "terminated": { "reason": "Error" } }), "Running", "False CreationRefused: no room"),
+        ("uid", &json!({ "running": {} }), "Running", "True Enforced"),
+        ("uid", &gate, "Failed", "False GateClosed"),
+        ("other", &gate, "Pending", "False GateClosed"),
+    ] {
+        let (mut node, mut pod) = (granting("uid"), pod(&json!({ LIMIT: "1Gi" }), Some("a"), state));
+        let refusal =
+            json!({ "namespace": "n", "pod": "p", "podUid": uid, "container": "main", "message": "no room" });
+        node.status.as_mut().unwrap().refused_containers = vec![serde_json::from_value(refusal).unwrap()];
+        pod.status.phase = phase.into();
+        assert!(ready(&pod, Some(&node)).starts_with(expected), "{uid} {state} {phase}");
+    }
+}
+
+#[test]
 fn a_grant_on_a_failed_gpu_is_not_ready() {
     let mut node = granting("uid");
     grant_of(&mut node).gpu_problem = Some("the GPU is lost".into());

@@ -65,8 +65,12 @@ impl Plugin for Connection<'_> {
                 container = container.name,
                 "refused: {error:#}"
             );
-            self.agent.observe([Observation::ContainerEnded(new.grant, new.id)]);
-            format!("aliquot: {error:#}")
+            let message = format!("aliquot: {error:#}");
+            self.agent.observe([
+                Observation::ContainerEnded(new.grant.clone(), new.id),
+                Observation::ContainerRefused(new.grant, message.clone()),
+            ]);
+            message
         })
     }
 

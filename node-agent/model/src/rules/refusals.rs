@@ -4,7 +4,6 @@
 use aliquot_crds::gpu_node::RefusedContainer;
 
 use crate::{
-    prelude::*,
     state::State,
     values::{GrantId, Time},
 };
@@ -39,6 +38,7 @@ mod tests {
     use crate::{
         Observation,
         fixtures::{Node, fraction, id, pod},
+        prelude::*,
         values::Pod,
     };
 
@@ -62,6 +62,7 @@ mod tests {
         assert_eq!(reported(&mut node), ["second"]);
         node.restart();
         assert_eq!(reported(&mut node), ["second"]);
+        node.observe(Observation::Synchronized(vec![]));
         node.start("pod", &fraction(10, 10)).unwrap();
         assert!(reported(&mut node).is_empty());
     }

@@ -26,6 +26,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::{
     signal::unix::{SignalKind, signal},
     sync::mpsc,
+    task::JoinSet,
 };
 
 use self::shared::Agent;
@@ -46,13 +47,17 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
 
     let life = async {
         let mut nri = sources::nri::Thread::start(agent.clone());
+        // The planner wakes several times a second. As a task of its own, it does not poll everything else each time.
+        let mut planning = JoinSet::new();
+        planning.spawn(planner::run(agent.clone(), events));
         tokio::select! {
             result = nri.failed() => result?,
-            result = planner::run(&agent, &events) => result?,
+            Some(result) = planning.join_next() => result??,
             result = sources::pods::run(&agent, client.clone()) => result?,
             result = Box::pin(while_in_charge(&agent, client.clone(), waiting_events)) => result?,
             _ = hand_over.recv() => tracing::info!("handing over to a new agent"),
         }
+        planning.shutdown().await;
         nri.stop().await?;
         takeover::hand_over(&agent).await
     };

@@ -8,7 +8,7 @@ use tokio::{sync::mpsc, task::JoinSet};
 
 use super::{shared::Agent, workers};
 
-pub(super) async fn run(agent: &Arc<Agent>, events: &mpsc::Sender<Event>) -> anyhow::Result<()> {
+pub(super) async fn run(agent: Arc<Agent>, events: mpsc::Sender<Event>) -> anyhow::Result<()> {
     let mut running = JoinSet::new();
     loop {
         // The model would wait for ever for the result of a worker that has panicked, so that ends the agent.
@@ -22,7 +22,7 @@ pub(super) async fn run(agent: &Arc<Agent>, events: &mpsc::Sender<Event>) -> any
                 Action::Log(GrantId { namespace, pod, container, .. }, message) => {
                     tracing::info!(namespace, pod, container, "{message}");
                 }
-                Action::SendEvent(event) => queue(events, event),
+                Action::SendEvent(event) => queue(&events, event),
                 action => {
                     let agent = agent.clone();
                     running.spawn_blocking(move || agent.observe(workers::carry_out(&agent, action)));

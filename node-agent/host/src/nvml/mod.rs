@@ -18,7 +18,7 @@ use anyhow::Context;
 pub(crate) use limits::{Sizes, is_offered, set_limit};
 use nvml_wrapper::error::NvmlError;
 
-use self::{health::XidQueue, owners::Owners};
+use self::{health::XidQueue, sample::Sampler};
 use crate::lock;
 
 #[derive(Default)]
@@ -26,7 +26,7 @@ pub struct Nvml {
     /// A call that hangs keeps its own reference, so no lock is held across one.
     library: Mutex<Option<Arc<nvml_wrapper::Nvml>>>,
     /// For each of NVML's indexes.
-    owners: Mutex<BTreeMap<u32, Owners>>,
+    samplers: Mutex<BTreeMap<u32, Sampler>>,
     xid_queues: Mutex<BTreeMap<u32, XidQueue>>,
 }
 
@@ -73,9 +73,9 @@ impl Nvml {
 
     pub fn sample(&self, index: u32, utilization_window: Option<Duration>) -> anyhow::Result<Sample> {
         let library = self.library()?;
-        let mut owners = lock(&self.owners).remove(&index).unwrap_or_default();
-        let sample = sample::take(&library.device_by_index(index)?, &mut owners, utilization_window);
-        lock(&self.owners).insert(index, owners);
+        let mut sampler = lock(&self.samplers).remove(&index).unwrap_or_default();
+        let sample = sampler.take(&library.device_by_index(index)?, utilization_window);
+        lock(&self.samplers).insert(index, sampler);
         sample
     }
 

@@ -49,7 +49,7 @@ def decoder() -> Callable[[], None]:
 def main() -> None:
     decode = decoder()
     decode()
-    serve(lambda: f"token={microseconds(decode, 15)}")
+    serve(lambda _: f"token={microseconds(decode, 3)}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,7 @@
-"""Times the CUDA driver's start, launches and allocations, in a new process for each turn."""
+"""Times the CUDA driver's start, launches and allocations.
+
+The line `start` replaces the process that uses CUDA. Any other line gives that process one short turn.
+"""
 
 import ctypes
 import os
@@ -14,6 +17,8 @@ from timing import microseconds, serve
 
 EMPTY_KERNEL = b".version 7.0\n.target sm_75\n.address_size 64\n.visible .entry empty() { ret; }\n"
 LAUNCHES, ALLOCATIONS = 400, 10
+# The first run of a turn finds the caches cold, and a median of three leaves it out.
+RUNS = 3
 
 
 def check(*statuses: int) -> None:
@@ -61,19 +66,41 @@ def measure() -> None:
     allocations = partial(
         loops().allocate_and_free, cuda.cuMemAlloc_v2, cuda.cuMemFree_v2, c_size_t(16 << 20), ALLOCATIONS
     )
-    malloc = microseconds(lambda: check(allocations()), 41) / ALLOCATIONS
-    print(f"{start=}", launch_timer(cuda, runs=21)(), f"{malloc=}")
+    launches = launch_timer(cuda, RUNS)
+    print(f"{start=}", flush=True)
+    for _ in sys.stdin:
+        malloc = microseconds(lambda: check(allocations()), RUNS) / ALLOCATIONS
+        print(launches(), f"{malloc=}", flush=True)
 
 
-def turn() -> str:
-    spawn = microseconds(lambda: os.waitpid(os.posix_spawn("/usr/bin/true", ["true"], {}), 0), 21)
-    return (
-        f"{subprocess.check_output([sys.executable, '-S', __file__, 'measure'], text=True).strip()} {spawn=}"
-    )
+class Turns:
+    def __init__(self) -> None:
+        self.process: subprocess.Popen[str] | None = None
+
+    def take(self, line: str) -> str:
+        if line == "start":
+            return self.start()
+        assert self.process
+        print(file=self.process.stdin, flush=True)
+        return self.answer()
+
+    def start(self) -> str:
+        if self.process:
+            self.process.communicate()
+        spawn = microseconds(lambda: os.waitpid(os.posix_spawn("/usr/bin/true", ["true"], {}), 0), 21)
+        command = [sys.executable, "-S", __file__, "measure"]
+        self.process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        return f"{self.answer()} {spawn=}"
+
+    def answer(self) -> str:
+        assert self.process
+        assert self.process.stdout
+        answer: str = self.process.stdout.readline()
+        return answer.strip()
 
 
 if __name__ == "__main__":
     if sys.argv[1:] == ["measure"]:
         measure()
     else:
-        serve(turn)
+        serve(Turns().take)

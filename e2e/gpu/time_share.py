@@ -47,7 +47,7 @@ def main() -> None:
     # Each side goes first as often as second.
     orders = itertools.cycle([(0, 1), (1, 0)])
 
-    def turn() -> str:
+    def turn(_: str) -> str:
         figures = {}
         for side in next(orders):
             switch, timer = sides[side]

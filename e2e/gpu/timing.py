@@ -18,8 +18,8 @@ def microseconds(operation: Callable[[], object], runs: int) -> float:
     return statistics.median(times)
 
 
-def serve(turn: Callable[[], str]) -> None:
+def serve(turn: Callable[[str], str]) -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print(f"guarded={int('aliquot_guard' in Path('/proc/self/maps').read_text())}")
-    for _ in sys.stdin:
-        print(turn())
+    for line in sys.stdin:
+        print(turn(line.strip()))

@@ -3,17 +3,16 @@
 use std::slice::Chunks;
 
 use anyhow::{Context, ensure};
-use testbed::{Estimate, Session, Table, figure};
+use testbed::{Estimate, Pod, Session, Table, figure};
 
 use super::{Rig, guarantees};
 
-/// A process's memory layout alone shifts its timings by a few percent, so each turn of the driver's measures is a
-/// new process. PyTorch starts too slowly for that, so each of its processes has several turns, which count as one
-/// measurement.
-const DRIVER_TURNS: usize = 56;
+/// A process's memory layout alone shifts its timings by a few percent, so each measurement is of a new pair of
+/// processes. A virtual machine's speed drifts by more than that within a second, so the two take many short turns.
+const DRIVER_PAIRS: usize = 45;
+const DRIVER_TURNS: usize = 21;
 const DECODE_PAIRS: usize = 21;
-const DECODE_TURNS: usize = 9;
-const THREAD_TURNS: usize = 21;
+const DECODE_TURNS: usize = 41;
 const SHARE_TURNS: usize = 200;
 
 /// The answers of the plain pod and of the guarded one.
@@ -27,24 +26,30 @@ enum Goal {
 
 pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let pods = [rig.python_pod("plain").start()?, rig.python_pod("guarded").limit("32Gi").start()?];
-    let start = |script: &str, pairs| {
-        let command = format!("python3 /checks/{script}");
-        (0..pairs)
-            .map(|_| Ok([pods[0].session(&command)?, pods[1].session(&command)?]))
-            .collect::<anyhow::Result<Vec<_>>>()
-    };
-
-    let turns = take_turns(start("time_driver.py", 1)?, [0, 1], DRIVER_TURNS)?;
-    for (name, what, goal) in [
-        ("kernel", "kernel launch", Goal::Percent(1.0)),
-        ("graph", "graph launch", Goal::Percent(1.0)),
-        ("malloc", "16 MiB malloc and free", Goal::Percent(3.0)),
-        ("start", "CUDA start", Goal::Percent(3.0)),
-        ("spawn", "start of a program that uses no GPU", Goal::Microseconds(300.0)),
+    let (starts, turns) = time_driver(Pair::start(&pods, "time_driver.py")?.checked([0, 1])?)?;
+    for (name, what, most) in [
+        ("kernel", "kernel launch", 1.0),
+        ("graph", "graph launch", 1.0),
+        ("malloc", "16 MiB malloc and free", 3.0),
     ] {
-        compare(table, turns.chunks(1), name, what, goal)?;
+        compare(table, turns.chunks(DRIVER_TURNS), name, what, Goal::Percent(most))?;
     }
-    let turns = take_turns(start("time_decode.py", DECODE_PAIRS)?, [0, 1], DECODE_TURNS)?;
+    compare(table, starts.chunks(1), "start", "CUDA start", Goal::Percent(3.0))?;
+    compare(
+        table,
+        starts.chunks(1),
+        "spawn",
+        "start of a program that uses no GPU",
+        Goal::Microseconds(300.0),
+    )?;
+
+    // PyTorch is slow to start, so all pairs start at once, and none is timed until all are ready.
+    let pairs = (0..DECODE_PAIRS).map(|_| Pair::start(&pods, "time_decode.py"));
+    let pairs = pairs.collect::<anyhow::Result<Vec<_>>>()?.into_iter().map(|pair| pair.checked([0, 1]));
+    let mut turns = vec![];
+    for pair in &mut pairs.collect::<anyhow::Result<Vec<_>>>()? {
+        turns.extend(pair.take_turns("", DECODE_TURNS)?);
+    }
     compare(table, turns.chunks(DECODE_TURNS), "token", "one token of a decode loop", Goal::Percent(1.0))
 }
 
@@ -54,14 +59,14 @@ pub(super) fn of_the_thread(rig: &Rig, table: &mut Table) -> anyhow::Result<()> 
     guarantees::switch(rig, true)?;
     let with =
         rig.python_pod("with").request("8Gi").limit("16Gi").spilling("16Gi").in_latency_class().start()?;
-    let command = "python3 /checks/time_driver.py";
-    let turns = take_turns(vec![[without.session(command)?, with.session(command)?]], [1, 1], THREAD_TURNS)?;
+    let pods = [without, with];
+    let (_, turns) = time_driver(Pair::start(&pods, "time_driver.py")?.checked([1, 1])?)?;
     for (name, what, most) in [
         ("kernel", "kernel launch", 1.0),
         ("graph", "graph launch", 1.0),
         ("malloc", "16 MiB malloc and free", 5.0),
     ] {
-        compare(table, turns.chunks(1), name, what, Goal::Percent(most))?;
+        compare(table, turns.chunks(DRIVER_TURNS), name, what, Goal::Percent(most))?;
     }
     guarantees::switch(rig, false)
 }
@@ -84,25 +89,47 @@ pub(super) fn of_shares(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns all turns of the first pair, then those of the second, and so on. The side that goes first is drawn by lot.
-fn take_turns(mut pairs: Vec<[Session; 2]>, guarded: [u8; 2], turns: usize) -> anyhow::Result<Vec<Turn>> {
-    for (session, is_guarded) in pairs.iter_mut().flat_map(|pair| pair.iter_mut().zip(guarded)) {
-        ensure!(
-            session.answer()? == format!("guarded={is_guarded}"),
-            "a pod is not the one that it should be"
-        );
+/// Returns the start of each pair of processes, and all of their turns.
+fn time_driver(mut pair: Pair) -> anyhow::Result<(Vec<Turn>, Vec<Turn>)> {
+    let (mut starts, mut turns) = (vec![], vec![]);
+    for _ in 0..DRIVER_PAIRS {
+        starts.extend(pair.take_turns("start", 1)?);
+        turns.extend(pair.take_turns("", DRIVER_TURNS)?);
     }
-    let (mut answers, mut random) = (vec![], fastrand::Rng::with_seed(1));
-    for pair in &mut pairs {
-        for _ in 0..turns {
-            let (mut both, first) = (Turn::default(), usize::from(random.bool()));
-            for side in [first, 1 - first] {
-                both[side] = pair[side].ask("")?;
-            }
-            answers.push(both);
+    Ok((starts, turns))
+}
+
+/// The same script in two pods.
+struct Pair([Session; 2]);
+
+impl Pair {
+    fn start([first, second]: &[Pod<'_>; 2], script: &str) -> anyhow::Result<Self> {
+        let command = format!("python3 /checks/{script}");
+        Ok(Self([first.session(&command)?, second.session(&command)?]))
+    }
+
+    /// Waits until both are ready, and checks which of them has the guard.
+    fn checked(mut self, guarded: [u8; 2]) -> anyhow::Result<Self> {
+        for (session, is_guarded) in self.0.iter_mut().zip(guarded) {
+            ensure!(
+                session.answer()? == format!("guarded={is_guarded}"),
+                "a pod is not the one that it should be"
+            );
         }
+        Ok(self)
     }
-    Ok(answers)
+
+    /// The side that goes first in a turn is drawn by lot.
+    fn take_turns(&mut self, line: &str, count: usize) -> anyhow::Result<Vec<Turn>> {
+        let turn = |_| {
+            let (mut both, first) = (Turn::default(), usize::from(fastrand::bool()));
+            for side in [first, 1 - first] {
+                both[side] = self.0[side].ask(line)?;
+            }
+            Ok(both)
+        };
+        (0..count).map(turn).collect()
+    }
 }
 
 /// Each group of turns gives one measurement, which is its median.

@@ -26,14 +26,7 @@ enum Goal {
 
 pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let pods = [rig.python_pod("plain").start()?, rig.python_pod("guarded").limit("32Gi").start()?];
-    let (starts, turns) = time_driver(Pair::start(&pods, "time_driver.py")?.checked([0, 1])?)?;
-    for (name, what, most) in [
-        ("kernel", "kernel launch", 1.0),
-        ("graph", "graph launch", 1.0),
-        ("malloc", "16 MiB malloc and free", 3.0),
-    ] {
-        compare(table, turns.chunks(DRIVER_TURNS), name, what, Goal::Percent(most))?;
-    }
+    let starts = time_driver(table, &pods, [0, 1], 3.0)?;
     compare(table, starts.chunks(1), "start", "CUDA start", Goal::Percent(3.0))?;
     compare(
         table,
@@ -60,14 +53,7 @@ pub(super) fn of_the_thread(rig: &Rig, table: &mut Table) -> anyhow::Result<()> 
     let with =
         rig.python_pod("with").request("8Gi").limit("16Gi").spilling("16Gi").in_latency_class().start()?;
     let pods = [without, with];
-    let (_, turns) = time_driver(Pair::start(&pods, "time_driver.py")?.checked([1, 1])?)?;
-    for (name, what, most) in [
-        ("kernel", "kernel launch", 1.0),
-        ("graph", "graph launch", 1.0),
-        ("malloc", "16 MiB malloc and free", 5.0),
-    ] {
-        compare(table, turns.chunks(DRIVER_TURNS), name, what, Goal::Percent(most))?;
-    }
+    time_driver(table, &pods, [1, 1], 5.0)?;
     guarantees::switch(rig, false)
 }
 
@@ -89,14 +75,27 @@ pub(super) fn of_shares(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Returns the start of each pair of processes, and all of their turns.
-fn time_driver(mut pair: Pair) -> anyhow::Result<(Vec<Turn>, Vec<Turn>)> {
+/// Compares launches and allocations, and returns the start of each pair of processes. `malloc_goal` is in percent.
+fn time_driver(
+    table: &mut Table,
+    pods: &[Pod<'_>; 2],
+    guarded: [u8; 2],
+    malloc_goal: f64,
+) -> anyhow::Result<Vec<Turn>> {
+    let mut pair = Pair::start(pods, "time_driver.py")?.checked(guarded)?;
     let (mut starts, mut turns) = (vec![], vec![]);
     for _ in 0..DRIVER_PAIRS {
         starts.extend(pair.take_turns("start", 1)?);
         turns.extend(pair.take_turns("", DRIVER_TURNS)?);
     }
-    Ok((starts, turns))
+    for (name, what, most) in [
+        ("kernel", "kernel launch", 1.0),
+        ("graph", "graph launch", 1.0),
+        ("malloc", "16 MiB malloc and free", malloc_goal),
+    ] {
+        compare(table, turns.chunks(DRIVER_TURNS), name, what, Goal::Percent(most))?;
+    }
+    Ok(starts)
 }
 
 /// The same script in two pods.

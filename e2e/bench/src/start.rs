@@ -6,7 +6,9 @@ use k8s_openapi::jiff::Timestamp;
 use serde_json::json;
 use testbed::{Assets, Cluster, Estimate, Plan, PodPlan, Scheduler, Table};
 
-const ROUNDS: usize = 100;
+/// Each is enough for an interval that is narrower than the distance to its goal.
+const ROUNDS: usize = 400;
+const DRA_ROUNDS: usize = 100;
 
 pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
     table.begin("start");
@@ -15,6 +17,7 @@ pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
     let [plain, fractional] = compare(
         &cluster,
         table,
+        ROUNDS,
         [
             ("a plain pod", &|name| cluster.pod(name)),
             ("a fractional pod", &|name| cluster.pod(name).limit("1Gi")),
@@ -40,6 +43,7 @@ pub(crate) fn run_under_dra(table: &mut Table) -> anyhow::Result<()> {
     let [whole, fractional, first] = compare(
         &cluster,
         table,
+        DRA_ROUNDS,
         [
             ("a pod with a whole-GPU claim", &whole),
             ("a fractional pod", &|name| cluster.pod(name).limit("1Gi")),
@@ -85,10 +89,11 @@ type Kind<'a, 'b> = (&'a str, &'a dyn Fn(&str) -> PodPlan<'b>);
 fn compare<const COUNT: usize>(
     cluster: &Cluster,
     table: &mut Table,
+    rounds: usize,
     kinds: [Kind<'_, '_>; COUNT],
 ) -> anyhow::Result<[Vec<f64>; COUNT]> {
     let (mut times, mut random) = (kinds.map(|_| vec![]), fastrand::Rng::with_seed(1));
-    for round in 0..ROUNDS {
+    for round in 0..rounds {
         let mut order: [usize; COUNT] = std::array::from_fn(|kind| kind);
         random.shuffle(&mut order);
         for kind in order {

@@ -9,9 +9,11 @@ use super::{Rig, guarantees};
 
 /// A process's memory layout alone shifts its timings by a few percent, so each measurement is of a new pair of
 /// processes. A virtual machine's speed drifts by more than that within a second, so the two take many short turns.
-const DRIVER_PAIRS: usize = 45;
+const DRIVER_PAIRS: usize = 135;
+const THREAD_PAIRS: usize = 45;
 const DRIVER_TURNS: usize = 21;
-const DECODE_PAIRS: usize = 21;
+const DECODE_BATCHES: usize = 5;
+const DECODE_PAIRS_IN_A_BATCH: usize = 21;
 const DECODE_TURNS: usize = 41;
 const SHARE_TURNS: usize = 200;
 
@@ -26,7 +28,7 @@ enum Goal {
 
 pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     let pods = [rig.python_pod("plain").start()?, rig.python_pod("guarded").limit("32Gi").start()?];
-    let starts = time_driver(table, &pods, [0, 1], 3.0)?;
+    let starts = time_driver(table, &pods, [0, 1], DRIVER_PAIRS, 3.0)?;
     compare(table, starts.chunks(1), "start", "CUDA start", Goal::Percent(3.0))?;
     compare(
         table,
@@ -36,12 +38,14 @@ pub(super) fn run(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
         Goal::Microseconds(300.0),
     )?;
 
-    // PyTorch is slow to start, so all pairs start at once, and none is timed until all are ready.
-    let pairs = (0..DECODE_PAIRS).map(|_| Pair::start(&pods, "time_decode.py"));
-    let pairs = pairs.collect::<anyhow::Result<Vec<_>>>()?.into_iter().map(|pair| pair.checked([0, 1]));
     let mut turns = vec![];
-    for pair in &mut pairs.collect::<anyhow::Result<Vec<_>>>()? {
-        turns.extend(pair.take_turns("", DECODE_TURNS)?);
+    for _ in 0..DECODE_BATCHES {
+        // PyTorch is slow to start, so a batch starts at once, and none of it is timed until all of it is ready.
+        let pairs = (0..DECODE_PAIRS_IN_A_BATCH).map(|_| Pair::start(&pods, "time_decode.py"));
+        let pairs = pairs.collect::<anyhow::Result<Vec<_>>>()?.into_iter().map(|pair| pair.checked([0, 1]));
+        for pair in &mut pairs.collect::<anyhow::Result<Vec<_>>>()? {
+            turns.extend(pair.take_turns("", DECODE_TURNS)?);
+        }
     }
     compare(table, turns.chunks(DECODE_TURNS), "token", "one token of a decode loop", Goal::Percent(1.0))
 }
@@ -53,7 +57,7 @@ pub(super) fn of_the_thread(rig: &Rig, table: &mut Table) -> anyhow::Result<()> 
     let with =
         rig.python_pod("with").request("8Gi").limit("16Gi").spilling("16Gi").in_latency_class().start()?;
     let pods = [without, with];
-    time_driver(table, &pods, [1, 1], 5.0)?;
+    time_driver(table, &pods, [1, 1], THREAD_PAIRS, 5.0)?;
     guarantees::switch(rig, false)
 }
 
@@ -80,11 +84,12 @@ fn time_driver(
     table: &mut Table,
     pods: &[Pod<'_>; 2],
     guarded: [u8; 2],
+    pairs: usize,
     malloc_goal: f64,
 ) -> anyhow::Result<Vec<Turn>> {
     let mut pair = Pair::start(pods, "time_driver.py")?.checked(guarded)?;
     let (mut starts, mut turns) = (vec![], vec![]);
-    for _ in 0..DRIVER_PAIRS {
+    for _ in 0..pairs {
         starts.extend(pair.take_turns("start", 1)?);
         turns.extend(pair.take_turns("", DRIVER_TURNS)?);
     }

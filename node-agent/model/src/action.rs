@@ -26,8 +26,6 @@ pub enum Action {
     /// Reports `GpuDescribed` if asked to describe, then `GpuSampled`, and then `GpuHealth`. Before the sample come
     /// `Reports` and `HostMemory` for the containers that it names.
     ReadGpu(ReadGpu),
-    /// Reports `Ledger` for each ledger that has changed, and then `LedgersRead`.
-    ReadLedgers,
     /// Tries a back end's cap on one of this many GPUs. Reports `Proved`.
     Prove {
         backend: Backend,

@@ -8,6 +8,7 @@
 //! - [`State::prepare`] decides whether a resource claim may have what the scheduler allocated.
 //! - [`State::admit`] decides whether a new container may start, and on what terms.
 //! - [`State::plan`] returns the actions that are due, and the time at which to ask again.
+//! - [`State::ledger_period`] says how often the caller must look for changes in the guards' ledgers.
 //! - [`State::report`] and [`State::usage`] describe the node for its status and its metrics.
 //!
 //! `state` holds the data, `rules` holds one file for each topic, and `observe` and `plan` call the rules.

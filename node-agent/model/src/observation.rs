@@ -79,7 +79,6 @@ pub enum Observation {
     /// `None` if the container's cgroup could not be read.
     HostMemory(GrantId, Option<HostMemory>),
     Ledger(GrantId, Hints),
-    LedgersRead,
     /// An error means that nothing was learned.
     Proved {
         backend: Backend,

@@ -62,7 +62,6 @@ impl State {
                 spill::round_trips::on_tried(self, gpu, &driver_version, proof, now);
             }
             Observation::Ledger(id, hints) => memory::ledger::on_changed(self, &id, &hints),
-            Observation::LedgersRead => _ = self.jobs.ledgers.finish(),
             Observation::Killed(kill, result) => kills::on_killed(self, &kill, result, now),
             Observation::Proved { backend, driver_version, proof } => {
                 proofs::on_proved(self, backend, driver_version, proof, now);

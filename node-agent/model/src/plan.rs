@@ -7,8 +7,8 @@ use crate::{
     action::{Action, Plan},
     prelude::*,
     rules::{
-        activity, claims, compute, containers, driver_limits, memory, mps, proofs, readings, refusals,
-        resize, sickness, spill, store, unenforced,
+        activity, claims, compute, containers, driver_limits, mps, proofs, readings, refusals, resize,
+        sickness, spill, store, unenforced,
     },
     state::{Grant, State},
     values::Time,
@@ -30,7 +30,6 @@ impl State {
 
         readings::plan(self, now, &mut plan);
         if self.is_loaded {
-            memory::ledger::plan(self, now, &mut plan);
             store::plan_repair(self, now, &mut plan);
             compute::plan_occupancy(self, now, &mut plan);
             compute::time_slices::plan(self, now, &mut plan);

@@ -1,6 +1,6 @@
 //! The node agent. This module only connects things: `aliquot_model` decides, and `aliquot_host` does the work.
 //!
-//! - `sources` tell the model what the runtime, the kubelet and the API server say.
+//! - `sources` tell the model what the runtime, the guards, the kubelet and the API server say.
 //! - `planner` asks the model what is due, and gives each action to `workers`, which report the result.
 //! - `publish` writes the status, Events and metrics.
 // A blocking call here would hold up the watchdog. clippy.toml lists them.
@@ -47,7 +47,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
 
     let life = async {
         let mut nri = sources::nri::Thread::start(agent.clone());
-        // The planner wakes several times a second. As a task of its own, it does not poll everything else each time.
+        // The planner wakes more often than anything else. As a task of its own, it does not poll everything else each time.
         let mut planning = JoinSet::new();
         planning.spawn(planner::run(agent.clone(), events));
         tokio::select! {
@@ -81,6 +81,7 @@ async fn while_in_charge(
         result = Box::pin(serve_dra(agent, client.clone())) => return result,
         result = publish::events::send(events, &agent.options.node_name, client) => return result,
         result = workers::catch_up_on_store(agent) => return result,
+        result = agent.blocking(sources::ledgers::poll) => result?,
         never = publish::metrics::serve(agent.clone()) => never,
     };
     match never {}

@@ -22,11 +22,6 @@ pub(super) fn carry_out(agent: &Agent, action: Action) -> Vec<Observation> {
         })),
         Action::ReadDriver { reload } => Observation::Driver(nvml.read_driver(reload)),
         Action::ReadGpu(reading) => return read_gpu(agent, reading),
-        Action::ReadLedgers => {
-            let changes =
-                store.ledgers.changes().into_iter().map(|(id, hints)| Observation::Ledger(id, hints));
-            return changes.chain([Observation::LedgersRead]).collect();
-        }
         Action::Prove { backend, driver_version, gpus } => {
             let proof = text(proof::prove(nvml, &options.guard, backend, gpus));
             tracing::info!(?backend, driver = driver_version, ?proof, "tried the cap");

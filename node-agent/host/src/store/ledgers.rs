@@ -7,6 +7,8 @@ use std::{
     mem,
     os::unix::fs::FileExt,
     sync::{Arc, Mutex},
+    thread,
+    time::Duration,
 };
 
 use aliquot_ledger::{Context, LEDGER_FILE, Notices, ReclaimRequest, ThreadReport};
@@ -29,8 +31,9 @@ pub(super) struct Ledger {
 }
 
 impl Ledgers {
-    /// The ledgers that have changed since they were last reported.
-    pub fn changes(&self) -> Vec<(GrantId, Hints)> {
+    /// Waits, and then returns the ledgers that have changed since they were last reported.
+    pub fn changes_after(&self, pause: Duration) -> Vec<(GrantId, Hints)> {
+        thread::sleep(pause);
         let all: Vec<_> = lock(&self.0).values().cloned().collect();
         all.iter()
             .filter_map(|ledger| Some((ledger.change()?, ledger)))
@@ -38,7 +41,7 @@ impl Ledgers {
             .collect()
     }
 
-    /// The same for one ledger.
+    /// Reads one ledger at once, and returns it if it has changed since it was last reported.
     pub fn change(&self, id: &GrantId) -> Option<Hints> {
         self.get(id)?.change()
     }

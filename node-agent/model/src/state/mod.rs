@@ -95,7 +95,6 @@ pub(crate) struct Store {
 
 #[derive(Default)]
 pub(crate) struct Jobs {
-    pub(crate) ledgers: Job,
     pub(crate) repair: Job,
     pub(crate) occupancy: Job,
     pub(crate) contexts: Job,

@@ -131,12 +131,14 @@ impl Agent {
                 node.link.loaded_at = Some(node.now);
                 node.link.settings = node.link.settings.or(node.record.settings);
                 self.observe(node, node.stored());
+                node.after(self.ledger_period(), Work::PollLedgers);
             }
             Work::ListPods => node.list_pods(),
             Work::Synchronize => {
                 let containers = node.synchronize();
                 self.observe(node, containers);
             }
+            Work::PollLedgers => node.poll_ledgers(self.ledger_period()),
             Work::Create(granted) => self.create(node, &granted),
             Work::CarryOut(action) => node.carry_out(action),
             Work::Tell(observation) => self.observe(node, observation),
@@ -147,6 +149,10 @@ impl Agent {
                 self.plan(node);
             }
         }
+    }
+
+    fn ledger_period(&self) -> u64 {
+        self.state.ledger_period().as_millis().try_into().unwrap()
     }
 
     fn create(&mut self, node: &mut Node, granted: &Granted) {
@@ -224,7 +230,6 @@ fn is_routine(action: &Action) -> bool {
             .flat_map(|(_, own)| &own.list)
             .any(|(_, direction)| matches!(direction, Direction::Move(Order::Shrink(_)))),
         Action::ReadDriver { .. }
-        | Action::ReadLedgers
         | Action::Repair { .. }
         | Action::ReadOccupancy(_)
         | Action::ReadContexts(_) => true,

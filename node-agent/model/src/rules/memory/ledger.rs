@@ -7,20 +7,19 @@ use aliquot_ledger::Notices;
 
 use super::reclaim;
 use crate::{
-    action::{Action, Plan},
     prelude::*,
     state::State,
-    values::{GrantId, Hints, Terms, Time},
+    values::{GrantId, Hints, Terms},
 };
 
 const PERIOD: Duration = Duration::from_millis(250);
 /// A spill takes longer than an eviction, so on a node that spills, requests are looked for more often.
 const FAST_PERIOD: Duration = Duration::from_millis(100);
 
-pub(crate) fn plan(state: &mut State, now: Time, plan: &mut Plan) {
-    let period = if state.has_spillers { FAST_PERIOD } else { PERIOD };
-    if state.has_containers && state.jobs.ledgers.start_every(period, now, plan) {
-        plan.actions.push(Action::ReadLedgers);
+impl State {
+    /// How long to wait before the ledgers are read again. The caller reports `Ledger` for each that has changed.
+    pub fn ledger_period(&self) -> Duration {
+        if self.has_spillers { FAST_PERIOD } else { PERIOD }
     }
 }
 

@@ -176,9 +176,7 @@ fn free_after(node: &Node, gpu: usize, killed: &BTreeSet<Pid>) -> u64 {
 
 /// The most that the agent may expect of spills. If they fall short, the requests that wait will show it.
 fn spillable(node: &Node, gpu: usize, killed: &BTreeSet<Pid>) -> u64 {
-    held(node, gpu, |holding| {
-        node.pods[holding.pod].has_thread_that_spills() && !killed.contains(&holding.pid)
-    })
+    held(node, gpu, |holding| holding.may_spill && !killed.contains(&holding.pid))
 }
 
 /// What the fractional containers held above their requests.

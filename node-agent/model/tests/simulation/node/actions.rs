@@ -21,7 +21,6 @@ impl Node {
         match action {
             Action::ReadDriver { .. } => results.push(Observation::Driver(Ok(self.driver()))),
             Action::ReadGpu(reading) => self.read_gpu(&reading, delay),
-            Action::ReadLedgers => results = self.read_ledgers(),
             Action::Prove { backend, driver_version, .. } => {
                 let holds = backend == Backend::Guard || driver_version.starts_with("615");
                 let proof = Ok(if holds { Proof::Passed } else { Proof::Failed("too old".into()) });
@@ -102,8 +101,9 @@ impl Node {
         }
     }
 
-    fn read_ledgers(&mut self) -> Vec<Observation> {
-        let mut changes = vec![];
+    /// Reports the ledgers that have changed, and polls again a period later.
+    pub(crate) fn poll_ledgers(&mut self, period: u64) {
+        let (delay, mut changes) = (self.latency(), vec![]);
         for pod in &mut self.pods {
             let Some(folder) = &mut pod.folder else { continue };
             let hints = folder.ledger.hints();
@@ -112,8 +112,10 @@ impl Node {
                 changes.push(Observation::Ledger(pod.id.clone(), hints));
             }
         }
-        changes.push(Observation::LedgersRead);
-        changes
+        for change in changes {
+            self.after(delay, Work::Tell(change));
+        }
+        self.after(delay + period, Work::PollLedgers);
     }
 
     fn set_driver_limit(&mut self, id: &GrantId, limit: &DriverLimit) -> Result<bool, String> {

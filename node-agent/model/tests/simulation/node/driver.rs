@@ -117,6 +117,7 @@ impl Node {
                 pid: process.pid,
                 used: process.used,
                 is_guarded: process.is_guarded,
+                may_spill: pod.has_thread_that_spills(),
             }));
             let claim = pod.folder.as_ref().and_then(|folder| folder.ledger.claim_on(gpu));
             snapshot.claims.extend(claim.map(|amount| (index, amount)));

@@ -52,6 +52,7 @@ pub(crate) enum Work {
     Load,
     ListPods,
     Synchronize,
+    PollLedgers,
     /// Writes the files of a container that was admitted, and starts it.
     Create(Box<Granted>),
     CarryOut(Action),
@@ -101,6 +102,7 @@ pub(crate) struct Holding {
     pub(crate) pid: Pid,
     pub(crate) used: u64,
     pub(crate) is_guarded: bool,
+    pub(crate) may_spill: bool,
 }
 
 pub(crate) fn time(milliseconds: u64) -> Duration {

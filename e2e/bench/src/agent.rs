@@ -50,7 +50,13 @@ pub(crate) fn run(table: &mut Table) -> anyhow::Result<()> {
         cluster.kubectl(&format!("delete pod passing{done}"))?;
         if done % WARM_UP == 0 {
             let agent = cluster.agent_process()?;
-            footprints.push((agent.pid, kibibytes(&agent.read("status"), "RssAnon")?, agent.descriptors()));
+            // A probe or a repair holds a descriptor for a moment. One that has leaked is there at every look.
+            let looks = (0..20).map(|_| {
+                thread::sleep(Duration::from_millis(50));
+                agent.descriptors()
+            });
+            let descriptors = looks.min().unwrap_or_default();
+            footprints.push((agent.pid, kibibytes(&agent.read("status"), "RssAnon")?, descriptors));
             eprintln!("{done} lifetimes: {:?}", footprints.last());
         }
     }

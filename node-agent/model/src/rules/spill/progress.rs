@@ -84,7 +84,15 @@ fn obstacle(container: &Container, sample: &Sample) -> Option<Obstacle> {
 
 /// Why a container that wants to spill cannot shrink now. It completes the sentence "it could not spill, because …".
 pub(crate) fn why_cannot_shrink(state: &State, grant: &Grant, sample: &Sample, now: Time) -> Option<String> {
-    let failure = grant.held()?.on(&sample.gpu).spill.failure.filter(|&(time, _)| now < time + RETRY_AFTER);
+    // A container gets only one try for each request. Otherwise several containers that stall could take turns, and the
+    // request would wait for ever.
+    let is_still_awaited = |failed_at| {
+        let mut reclaims = state.held().filter_map(|(_, other)| other.reclaims.get(&sample.gpu));
+        reclaims
+            .any(|reclaim| reclaim.awaits_spill && !reclaim.is_hopeless && reclaim.waiting_since < failed_at)
+    };
+    let failure = grant.held()?.on(&sample.gpu).spill.failure;
+    let failure = failure.filter(|&(time, _)| now < time + RETRY_AFTER || is_still_awaited(time));
     let cause = |(_, obstacle)| match obstacle {
         Some(Obstacle::Immovable) => "too much of its memory cannot move",
         Some(Obstacle::NoHostRoom) => "there is no room under its memory limit or on the node",

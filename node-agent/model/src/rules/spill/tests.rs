@@ -89,6 +89,19 @@ fn a_burst_spills_for_a_request_before_any_is_evicted_and_never_below_its_own_re
 }
 
 #[test]
+fn containers_that_stall_in_turn_do_not_keep_a_request_waiting_for_ever() {
+    let mut node = node();
+    for name in ["c", "d"] {
+        node.start(name, &spilling(fraction(1000, 20_000))).unwrap();
+        node.observe(Observation::HostMemory(id(name), Some(HOST)));
+    }
+    let tenants = ["a", "b", "c", "d"].map(|name| Tenant(name, 3000, 0, true));
+    let eviction =
+        (0..60).map(|_| show(&mut node, 0, &tenants, 500, None)).find(|victims| !victims.is_empty());
+    assert_eq!(eviction.map(|victims| victims.len()), Some(1));
+}
+
+#[test]
 fn a_container_that_cannot_spill_is_evicted_and_told_why() {
     let tenants = [Tenant("a", 3000, 0, true)];
     let why = |node: &Node| messages(node, Reason::GpuMemoryEvicted).concat();

@@ -9,7 +9,12 @@ use crate::lock;
 impl Store {
     /// Tells a container's guard to stop waiting for its reclaim request.
     pub fn decline(&self, id: &GrantId, number: u64) -> anyhow::Result<()> {
-        self.folder(id)?.open_limits().map(|limits| limits.decline(number))
+        let limits = self.folder(id)?.open_limits()?;
+        // The container may have restarted since. The number would then decline its successor's first requests.
+        if number <= self.ledgers.read(id).notices.claims {
+            limits.decline(number);
+        }
+        Ok(())
     }
 
     /// Workers may overtake each other, so the directions that expire last are the ones that stay.

@@ -147,6 +147,8 @@ impl Store {
     }
 
     fn place(&self, mut spare: Spare, terms: &Terms, folder: &GrantFolder) -> anyhow::Result<Limits> {
+        // This comes first, so that whoever finds the new limits file also finds the new ledger.
+        self.ledgers.insert(&terms.id, spare.ledger);
         let mut fill_and_rename = || {
             folder::apply(&spare.limits, terms);
             self.preload_partition_library(&spare.folder, terms)?;
@@ -159,7 +161,6 @@ impl Store {
             anyhow::Ok(())
         };
         fill_and_rename().inspect_err(|_| self.spares.discard(&spare.folder))?;
-        self.ledgers.insert(&terms.id, spare.ledger);
         Ok(spare.limits)
     }
 

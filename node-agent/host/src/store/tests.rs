@@ -1,7 +1,7 @@
-use std::{fs, path::Path};
+use std::{fs, os::unix::fs::FileExt, path::Path};
 
 use aliquot_crds::{ComputeMode, Fraction, Mebibytes, Options};
-use aliquot_ledger::{GUARD_FILE, LIMITS_FILE, PARTITION_FILE};
+use aliquot_ledger::{GUARD_FILE, LEDGER_FILE, LIMITS_FILE, PARTITION_FILE};
 use aliquot_model::{Damage, GrantId, GrantWrite, Terms};
 
 use super::Store;
@@ -77,6 +77,24 @@ fn a_write_or_removal_that_was_overtaken_by_a_restart_is_dropped() {
 }
 
 #[test]
+fn a_decline_that_was_overtaken_by_a_restart_is_dropped() {
+    let root = tempfile::tempdir().unwrap();
+    let store = store_in(root.path(), "guard");
+    let folder = store.folder(&id("pod")).unwrap();
+    let declined = || {
+        store.decline(&id("pod"), 27).unwrap();
+        folder.open_limits().unwrap().last_declined()
+    };
+    store.create(&write("pod", 100, 1), true).unwrap();
+    // The fourth word of a ledger counts the reclaim requests that have been posted.
+    let ledger = fs::File::options().write(true).open(folder.shared().join(LEDGER_FILE)).unwrap();
+    ledger.write_all_at(&27_u64.to_ne_bytes(), 24).unwrap();
+    assert_eq!(declined(), 27);
+    store.create(&write("pod", 100, 2), true).unwrap();
+    assert_eq!(declined(), 0);
+}
+
+#[test]
 fn a_creation_works_after_the_spares_were_deleted_and_not_after_a_handover() {
     let root = tempfile::tempdir().unwrap();
     let store = store_in(root.path(), "guard");
@@ -99,7 +117,7 @@ fn damage_to_a_running_containers_files_is_found_and_fails_a_resize() {
     assert_eq!(store.damage(&id("pod")), Some(Damage::Deleted));
 
     let limits = fs::File::options().write(true).open(shared.join(LIMITS_FILE)).unwrap();
-    std::os::unix::fs::FileExt::write_all_at(&limits, b"aliquot2", 0).unwrap();
+    limits.write_all_at(b"aliquot2", 0).unwrap();
     assert_eq!(store.damage(&id("pod")), Some(Damage::UnknownFormat));
     assert!(store.update(&write("pod", 200, 2)).is_err());
 }

@@ -64,7 +64,9 @@ impl Node {
                 results.push(Observation::Killed(kill, Ok(())));
             }
             Action::Decline(id, number) => {
-                if let Some(folder) = &mut self.pods[index_of(&id)].folder {
+                if let Some(folder) = &mut self.pods[index_of(&id)].folder
+                    && number <= folder.ledger.notices.claims
+                {
                     folder.declined = number;
                 }
             }

@@ -7,8 +7,8 @@ use crate::{
     action::{Action, Plan},
     prelude::*,
     rules::{
-        activity, claims, compute, containers, driver_limits, mps, proofs, readings, refusals, resize,
-        sickness, spill, store, unenforced,
+        activity, api_server, claims, compute, containers, driver_limits, mps, proofs, readings, refusals,
+        resize, sickness, spill, store, unenforced,
     },
     state::{Grant, State},
     values::Time,
@@ -45,6 +45,7 @@ impl State {
 }
 
 fn review(state: &mut State, now: Time, plan: &mut Plan) {
+    api_server::review(state, now, plan);
     containers::review(state);
     claims::review(state, now);
     resize::review(state);

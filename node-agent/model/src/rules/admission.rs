@@ -3,7 +3,7 @@
 use aliquot_crds::{ComputeMode, Fraction, config::UnbookedContainers};
 
 use super::{
-    claims, compute,
+    api_server, claims, compute,
     fit::{self, Counting},
     health, mps, proofs, refusals, sickness, spill, threads,
 };
@@ -57,7 +57,12 @@ impl State {
         };
         // Even a refusal needs a review, because it may have asked for a trial of spilling.
         self.review_soon(now);
-        Ok(Admission::Granted(Box::new(grant(self, terms, &new.id)?)))
+        let is_first = !self.grants.contains_key(&new.grant);
+        let granted = grant(self, terms, &new.id)?;
+        if is_first {
+            api_server::await_pod(self, &new.grant, now);
+        }
+        Ok(Admission::Granted(Box::new(granted)))
     }
 }
 

@@ -20,6 +20,9 @@ const SHORT_UTILIZATION_WINDOW: Duration = Duration::from_millis(1250);
 const FAST_PERIOD: Duration = Duration::from_millis(500);
 /// A container that computes on spilled memory is many times slower, so room for it must be seen at once.
 const FASTEST_PERIOD: Duration = Duration::from_millis(125);
+/// For a GPU on which the watchdog waits for a later sample. At the usual pace, one sample that is lost because NVML's
+/// indexes have moved would cost it a whole second.
+const SUSPECT_PERIOD: Duration = Duration::from_millis(250);
 /// The driver's utilization figures change only five times a second, so faster samples do without them.
 const SHORT_UTILIZATION_PERIOD: Duration = Duration::from_millis(450);
 /// For facts that rarely change, and for the GPUs of a node with no fractional container.
@@ -97,6 +100,7 @@ fn next_reading(
     let period = match gpu.as_ref().map(|gpu| gpu.spilled) {
         _ if !works => SAMPLE_PERIOD,
         Some(Spilled::OfBusyContainer) => FASTEST_PERIOD,
+        _ if gpu.as_ref().is_some_and(|gpu| gpu.has_suspect) => SUSPECT_PERIOD,
         Some(Spilled::OfIdleContainers) => FAST_PERIOD,
         Some(Spilled::Nothing) | None => period,
     };
@@ -190,7 +194,8 @@ pub(crate) fn on_described(state: &mut State, description: Description, now: Tim
     if is_unchanged && slot.gpu.as_ref() == Some(&uuid) {
         return;
     }
-    gpus.have_moved |= slot.gpu.as_ref().is_some_and(|earlier| *earlier != uuid);
+    // This includes an index's first GPU, because the indexes may have moved since the GPUs were counted.
+    gpus.have_moved |= slot.gpu.as_ref() != Some(&uuid);
     for (index, slot) in (0..).zip(&mut gpus.slots) {
         if index == description.index {
             slot.gpu = Some(uuid.clone());

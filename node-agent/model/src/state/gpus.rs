@@ -52,6 +52,8 @@ pub(crate) struct Gpu {
     pub(crate) reclaiming: BTreeSet<GrantId>,
     /// Whether a reclaim request has been posted since the last sample was started.
     pub(crate) has_new_reclaim_request: bool,
+    /// Whether a container is above its limit, but not yet for long enough that the watchdog acts.
+    pub(crate) has_suspect: bool,
     /// Whether the utilization must be read often, because turns or spilling depend on who is computing.
     pub(crate) needs_utilization: bool,
     pub(crate) spilled: Spilled,
@@ -111,6 +113,7 @@ impl Gpu {
             utilization_at: Time::ZERO,
             reclaiming: BTreeSet::new(),
             has_new_reclaim_request: false,
+            has_suspect: false,
             needs_utilization: false,
             spilled: Spilled::Nothing,
             round_trip: None,

@@ -31,6 +31,9 @@ pub(crate) struct Grant {
     pub(crate) sizes_are_a_guess: bool,
     /// When the watchdog recently found the container above its limit.
     pub(crate) offences: Vec<Time>,
+    /// The kubelet may hear of a new pod before the agent does. Until this time, the pod's absence does not mean that
+    /// it has gone.
+    pub(crate) awaits_pod_until: Option<Time>,
     pub(crate) container: Option<Container>,
 }
 
@@ -116,6 +119,8 @@ pub(crate) struct Reclaim {
     pub(crate) seen_at: Time,
     /// Since when the GPU has had room for the request, although the guard still waits.
     pub(crate) room_since: Option<Time>,
+    /// When a sample first showed that ending every burst would not make enough room.
+    pub(crate) first_short_at: Option<Time>,
     /// Whether waiting cannot help.
     pub(crate) is_hopeless: bool,
     /// When the guard was first seen to wait.
@@ -146,6 +151,7 @@ impl Grant {
             shortfall: None,
             sizes_are_a_guess: false,
             offences: vec![],
+            awaits_pod_until: None,
             container: None,
         }
     }

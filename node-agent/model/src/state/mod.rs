@@ -184,8 +184,9 @@ impl State {
 
     /// Whether the grant's pod will run nothing more. Until the runtime has answered, a container may be unknown.
     pub(crate) fn has_ended(&self, grant: &Grant) -> bool {
-        let is_over =
-            |pods: &BTreeMap<String, Pod>| pods.get(&grant.terms.id.pod_uid).is_none_or(|pod| pod.has_ended);
+        let is_over = |pods: &BTreeMap<String, Pod>| {
+            pods.get(&grant.terms.id.pod_uid).map_or(grant.awaits_pod_until.is_none(), |pod| pod.has_ended)
+        };
         grant.container.is_none() && self.is_synchronized() && self.pods.seen().is_some_and(is_over)
     }
 }

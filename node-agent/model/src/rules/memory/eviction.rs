@@ -234,6 +234,19 @@ mod tests {
     }
 
     #[test]
+    fn a_request_is_refused_only_if_a_later_sample_shows_no_room_either() {
+        let is_refused = |free_later| {
+            let mut node = Node::new();
+            node.start("claimant", &fraction(1000, 1000)).unwrap();
+            for free in [0, free_later] {
+                node.sample(free, &[], &[("claimant", 500)]);
+            }
+            node.events.iter().any(|event| event.verdict.reason == Reason::GpuMemoryRequestRefused)
+        };
+        assert_eq!([0, 600].map(is_refused), [true, false]);
+    }
+
+    #[test]
     fn a_request_that_nobody_booked_claims_nothing_and_counts_as_a_burst() {
         assert_eq!(evicted(&[("unbooked", 500)], 0, &[("a", 5000)]), []);
         assert_eq!(evicted(&[("claimant", 500)], 0, &[("unbooked", 900)]), [("unbooked".into(), vec![1])]);

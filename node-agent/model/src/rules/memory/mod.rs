@@ -52,7 +52,8 @@ pub(crate) fn judge(state: &mut State, uuid: &GpuUuid, ledgers: &[(GrantId, Hint
     // What the watchdog has just ended needs no eviction.
     let Some((sample, _)) = state.gpus.known.get_mut(uuid).and_then(after_kills) else { return };
     let (demands, wishes) = reclaim::open_demands(state, &sample, ledgers, now);
-    let eviction = eviction::plan(state, &sample, demands, now);
+    let mut eviction = eviction::plan(state, &sample, demands, now);
+    reclaim::keep_lasting_shortages(state, uuid, &mut eviction.unmet, now);
     let unmet_wishes = spill::orders::give(state, &sample, &eviction.needs, &wishes, now);
     let waiting = eviction.met.iter().filter(|_| !eviction.needs.shrinks.is_empty());
     let waiting = waiting.filter_map(|demand| Some((demand.grant.as_ref()?, demand.ahead)));

@@ -18,6 +18,9 @@ use crate::{
 const ABANDONED_AFTER: Duration = Duration::from_millis(750);
 /// A guard that still waits after the GPU has had room for this long is short of something else.
 const FAILING_DESPITE_ROOM_AFTER: Duration = Duration::from_secs(1);
+/// NVML stops listing a process that exits a moment before its memory is free. So a request is declined for lack of
+/// room only by a sample that comes this long after the first one to show that.
+const SHORT_FOR: Duration = Duration::from_millis(500);
 /// An older guard waits for 5 s. A spill may take only this long, so that there is still time for an eviction.
 const OLDER_GUARD_SPILL_DEADLINE: Duration = Duration::from_secs(2);
 /// Frameworks allocate in small steps, and each spill takes a round of samples. So one spill frees up to this much of
@@ -78,6 +81,7 @@ pub(super) fn open_demands(
             number,
             seen_at,
             room_since: None,
+            first_short_at: None,
             is_hopeless: false,
             waiting_since: now,
             awaits_spill: false,
@@ -108,6 +112,20 @@ pub(super) fn open_demands(
         demands.push(Demand { grant: None, amount, ahead: Mebibytes(0), deadline: None });
     }
     (demands, wishes)
+}
+
+/// Drops the unmet demands that have only just been found so, so that their guards go on waiting.
+pub(super) fn keep_lasting_shortages(state: &mut State, uuid: &GpuUuid, unmet: &mut Vec<Demand>, now: Time) {
+    for (id, grant) in &mut state.grants {
+        let Some(reclaim) = grant.container.as_mut().and_then(|container| container.reclaims.get_mut(uuid))
+        else {
+            continue;
+        };
+        let is_own = |demand: &Demand| demand.grant.as_ref() == Some(id);
+        if unmet.iter().any(is_own) && now < *reclaim.first_short_at.get_or_insert(now) + SHORT_FOR {
+            unmet.retain(|demand| !is_own(demand));
+        }
+    }
 }
 
 /// Notes that memory is moving for the container's request, and for `ahead` more.

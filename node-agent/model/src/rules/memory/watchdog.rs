@@ -29,7 +29,7 @@ pub(super) struct Offence {
 }
 
 pub(super) fn offences(state: &mut State, sample: &Sample, at: Time) -> Vec<Offence> {
-    let mut offences = vec![];
+    let (mut offences, mut has_suspect) = (vec![], false);
     for (id, grant) in &mut state.grants {
         let limit = grant.watched_limit_on(&sample.gpu);
         let Some(container) = grant.container.as_mut().filter(|container| container.phase == Phase::Held)
@@ -44,7 +44,12 @@ pub(super) fn offences(state: &mut State, sample: &Sample, at: Time) -> Vec<Offe
             let (container_id, gpu) = (container.id.clone(), sample.gpu.clone());
             let pids = sample.largest_holding(&container_id, excess).0;
             offences.push(Offence { grant: id.clone(), container_id, gpu, used, limit, pids });
+        } else {
+            has_suspect = true;
         }
+    }
+    if let Some(gpu) = state.gpus.known.get_mut(&sample.gpu) {
+        gpu.has_suspect = has_suspect;
     }
     offences
 }

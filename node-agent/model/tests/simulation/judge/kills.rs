@@ -54,7 +54,7 @@ fn check_evictions(node: &mut Node, evictions: &[&Kill], killed: &mut BTreeSet<P
         node.outcome.require(is_there, Invariant::EvictionOnlyWhereShort, format_args!("{kill:?}"));
         check_kill(node, kill, killed);
     }
-    let free = free_after(node, gpu, killed) + spillable(node, gpu, killed);
+    let free = free_after(node, gpu, killed) + may_leave(node, gpu, killed);
     let what = format_args!("GPU {gpu} will have {free} free for claims of {claims:?}");
     let is_enough = claims.iter().any(|&amount| amount <= free) && awaited.iter().sum::<u64>() <= free;
     node.outcome.require(is_enough, Invariant::EvictionFreesEnough, what);
@@ -174,9 +174,10 @@ fn free_after(node: &Node, gpu: usize, killed: &BTreeSet<Pid>) -> u64 {
     node.gpus[gpu].last_sampled.free + held(node, gpu, |holding| killed.contains(&holding.pid))
 }
 
-/// The most that the agent may expect of spills. If they fall short, the requests that wait will show it.
-fn spillable(node: &Node, gpu: usize, killed: &BTreeSet<Pid>) -> u64 {
-    held(node, gpu, |holding| holding.may_spill && !killed.contains(&holding.pid))
+/// What exiting processes hold, and the most that the agent may expect of spills. If those fall short, the requests
+/// that wait will show it.
+fn may_leave(node: &Node, gpu: usize, killed: &BTreeSet<Pid>) -> u64 {
+    held(node, gpu, |holding| (holding.is_leaving || holding.may_spill) && !killed.contains(&holding.pid))
 }
 
 /// What the fractional containers held above their requests.

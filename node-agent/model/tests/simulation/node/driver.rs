@@ -7,7 +7,10 @@ use aliquot_model::{
     Description, Driver, GpuProcess, Kill, MpsState, Observation, ProcessKind, ReadGpu, Sample,
 };
 
-use super::records::{ALLOCATABLE, Health, Holding, MEMORY, Node, Snapshot, Work, index_of};
+use super::{
+    pods::Process,
+    records::{ALLOCATABLE, Health, Holding, MEMORY, Node, Snapshot, Work, index_of},
+};
 
 /// NVML stops listing a process this long before its memory is free.
 const UNLISTED_FOR: u64 = 100;
@@ -87,7 +90,7 @@ impl Node {
         for (_, container) in self.containers() {
             for process in container.processes.iter().filter(|process| process.gpu == gpu && process.used > 0)
             {
-                if process.ends_at.is_none_or(|end| self.now + UNLISTED_FOR < end) {
+                if !self.is_leaving(process) {
                     let (pid, used) = (process.pid, Mebibytes(process.used));
                     processes.entry(container.id.clone()).or_default().push(GpuProcess {
                         pid,
@@ -108,6 +111,10 @@ impl Node {
         }
     }
 
+    fn is_leaving(&self, process: &Process) -> bool {
+        process.ends_at.is_some_and(|end| self.now + UNLISTED_FOR >= end)
+    }
+
     fn snapshot(&self, gpu: usize) -> Snapshot {
         let mut snapshot = Snapshot { free: self.free(gpu), ..Snapshot::default() };
         for (index, pod) in self.pods.iter().enumerate() {
@@ -118,6 +125,7 @@ impl Node {
                 used: process.used,
                 is_guarded: process.is_guarded,
                 may_spill: pod.has_thread_that_spills(),
+                is_leaving: self.is_leaving(process),
             }));
             let claim = pod.folder.as_ref().and_then(|folder| folder.ledger.claim_on(gpu));
             snapshot.claims.extend(claim.map(|amount| (index, amount)));

@@ -103,6 +103,8 @@ pub(crate) struct Holding {
     pub(crate) used: u64,
     pub(crate) is_guarded: bool,
     pub(crate) may_spill: bool,
+    /// Whether its process is so far into its exit that NVML lists it no more.
+    pub(crate) is_leaving: bool,
 }
 
 pub(crate) fn time(milliseconds: u64) -> Duration {

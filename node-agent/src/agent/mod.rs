@@ -47,7 +47,7 @@ pub(crate) async fn run(options: Options) -> anyhow::Result<()> {
 
     let life = async {
         let mut nri = sources::nri::Thread::start(agent.clone());
-        // The planner wakes more often than anything else. As a task of its own, it does not poll everything else each time.
+        // The planner wakes several times a second. As a task of its own, it does not poll everything else each time.
         let mut planning = JoinSet::new();
         planning.spawn(planner::run(agent.clone(), events));
         tokio::select! {

@@ -11,7 +11,7 @@ impl Store {
     pub fn decline(&self, id: &GrantId, number: u64) -> anyhow::Result<()> {
         let limits = self.folder(id)?.open_limits()?;
         // The container may have restarted since. The number would then decline its successor's first requests.
-        if number <= self.ledgers.read(id).notices.claims {
+        if number <= self.ledgers.get(id).map_or(0, |ledger| ledger.notices().claims) {
             limits.decline(number);
         }
         Ok(())

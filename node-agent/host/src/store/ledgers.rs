@@ -82,7 +82,7 @@ impl Ledgers {
         lock(&self.0).remove(id);
     }
 
-    fn get(&self, id: &GrantId) -> Option<Arc<Ledger>> {
+    pub(super) fn get(&self, id: &GrantId) -> Option<Arc<Ledger>> {
         lock(&self.0).get(id).cloned()
     }
 }

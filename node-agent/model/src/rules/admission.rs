@@ -57,12 +57,7 @@ impl State {
         };
         // Even a refusal needs a review, because it may have asked for a trial of spilling.
         self.review_soon(now);
-        let is_first = !self.grants.contains_key(&new.grant);
-        let granted = grant(self, terms, &new.id)?;
-        if is_first {
-            api_server::await_pod(self, &new.grant, now);
-        }
-        Ok(Admission::Granted(Box::new(granted)))
+        Ok(Admission::Granted(Box::new(grant(self, terms, &new.id, now)?)))
     }
 }
 
@@ -107,7 +102,7 @@ fn must_hide_gpus(state: &State, new: &NewContainer) -> bool {
     has_lost_its_fraction || (is_denied && new.sees_all_gpus)
 }
 
-fn grant(state: &mut State, mut terms: Terms, container_id: &str) -> Result<Granted, String> {
+fn grant(state: &mut State, mut terms: Terms, container_id: &str, now: Time) -> Result<Granted, String> {
     let enforcement = proofs::enforcement(state)
         .map_err(|fault| format!("the node cannot hold a limit: {}", fault.message))?;
     terms.gpus.iter().try_for_each(|gpu| health::check_gpu(&state.gpus, gpu))?;
@@ -145,7 +140,9 @@ fn grant(state: &mut State, mut terms: Terms, container_id: &str) -> Result<Gran
 
     let own_gpus = terms.gpus.iter().filter_map(|gpu| state.gpus.known.get(gpu));
     let minors = own_gpus.filter_map(|gpu| gpu.description.minor).collect();
-    let grant = state.grants.entry(terms.id.clone()).or_insert_with(|| Grant::new(terms.clone()));
+    let awaits_pod_until = api_server::pod_deadline(state, &terms.id, now);
+    let first = || Grant { awaits_pod_until, ..Grant::new(terms.clone()) };
+    let grant = state.grants.entry(terms.id.clone()).or_insert_with(first);
     (grant.terms, grant.container) = (terms, Some(container));
     let write = state.store.start_write(grant);
     state.has_containers = true;

@@ -50,13 +50,9 @@ pub(crate) fn on_pod(state: &mut State, uid: String, pod: Option<Pod>, now: Time
     state.review_soon(now);
 }
 
-/// Keeps a new grant for a while if the API server has not reported its pod yet.
-pub(crate) fn await_pod(state: &mut State, id: &GrantId, now: Time) {
-    if state.pod(&id.pod_uid).is_none()
-        && let Some(grant) = state.grants.get_mut(id)
-    {
-        grant.awaits_pod_until = Some(now + WATCH_LAG);
-    }
+/// Until when a new grant is kept without its pod, if the API server has not reported that pod yet.
+pub(crate) fn pod_deadline(state: &State, id: &GrantId, now: Time) -> Option<Time> {
+    state.pod(&id.pod_uid).is_none().then_some(now + WATCH_LAG)
 }
 
 pub(crate) fn review(state: &mut State, now: Time, plan: &mut Plan) {

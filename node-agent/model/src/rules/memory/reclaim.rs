@@ -116,16 +116,11 @@ pub(super) fn open_demands(
 
 /// Drops the unmet demands that have only just been found so, so that their guards go on waiting.
 pub(super) fn keep_lasting_shortages(state: &mut State, uuid: &GpuUuid, unmet: &mut Vec<Demand>, now: Time) {
-    for (id, grant) in &mut state.grants {
-        let Some(reclaim) = grant.container.as_mut().and_then(|container| container.reclaims.get_mut(uuid))
-        else {
-            continue;
-        };
-        let is_own = |demand: &Demand| demand.grant.as_ref() == Some(id);
-        if unmet.iter().any(is_own) && now < *reclaim.first_short_at.get_or_insert(now) + SHORT_FOR {
-            unmet.retain(|demand| !is_own(demand));
-        }
-    }
+    unmet.retain(|demand| {
+        let container = demand.grant.as_ref().and_then(|id| state.container_mut(id));
+        let reclaim = container.and_then(|container| container.reclaims.get_mut(uuid));
+        reclaim.is_none_or(|reclaim| now >= *reclaim.first_short_at.get_or_insert(now) + SHORT_FOR)
+    });
 }
 
 /// Notes that memory is moving for the container's request, and for `ahead` more.

@@ -1,4 +1,7 @@
 //! From the last release to this one and back, with containers running throughout.
+//!
+//! These are the longest tests. Tests start in alphabetical order, so this module's name keeps them from running alone
+//! at the end.
 
 use std::io::Write;
 

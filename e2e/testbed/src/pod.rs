@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::{Cluster, Run, figure, until};
 
+pub(crate) const PODS: &str = "/api/v1/namespaces/default/pods";
 pub(crate) const SHARE_KEY: &str = "compute.aliquot.dev/main";
 /// The offset and size of the reclaim requests in the ledger, as options of `od`. Every release must keep that layout.
 const RECLAIM_REQUESTS: &str = "-j590128 -N1024";
@@ -132,9 +133,7 @@ impl Pod<'_> {
     /// Waits until the log has this text, and returns all of it.
     pub fn log_with(&self, text: &str) -> anyhow::Result<String> {
         until(&format!("{} logs {text:?}", self.name), || {
-            let log = self
-                .cluster
-                .read_text(&format!("/api/v1/namespaces/default/pods/{}/log?container=main", self.name))?;
+            let log = self.cluster.read_text(&format!("{PODS}/{}/log?container=main", self.name))?;
             ensure!(log.contains(text), "its log is {log:?}");
             Ok(log)
         })
@@ -236,7 +235,13 @@ impl Pod<'_> {
 
 impl Drop for Pod<'_> {
     fn drop(&mut self) {
-        // This waits for the deletion, so that the pod's booking is free for the next pod.
-        _ = self.cluster.kubectl(&format!("delete pod {} --ignore-not-found --timeout=60s", self.name));
+        if self.cluster.request("DELETE", &format!("{PODS}/{}", self.name), "").is_ok() {
+            // This waits for the deletion, so that the pod's booking is free for the next pod.
+            _ = until("the pod is gone", || {
+                let is_going = |pod: Value| pod["metadata"]["deletionTimestamp"].is_string();
+                ensure!(!self.object().is_ok_and(is_going), "it is still there");
+                Ok(())
+            });
+        }
     }
 }

@@ -2,7 +2,10 @@
 
 use serde_json::{Value, json};
 
-use crate::{Cluster, PROBE_IMAGE, Pod, Run, annotation_key, pod::SHARE_KEY};
+use crate::{
+    Cluster, PROBE_IMAGE, Pod, Run, annotation_key,
+    pod::{PODS, SHARE_KEY},
+};
 
 /// The options with which kubectl acts as KAI's binder, whom admission never refuses.
 pub const AS_BINDER: &str = "--as=system:serviceaccount:kai-scheduler:binder --as-group=system:masters";
@@ -195,7 +198,9 @@ impl<'a> PodPlan<'a> {
     }
 
     pub fn create(self) -> anyhow::Result<Pod<'a>> {
-        self.cluster.apply(&self.manifest.to_string())?;
+        let name = self.manifest["metadata"]["name"].as_str().unwrap_or_default();
+        let path = format!("{PODS}/{name}?fieldManager=testbed&fieldValidation=Strict");
+        self.cluster.request("PATCH", &path, &self.manifest.to_string())?;
         Ok(self.into_pod())
     }
 

@@ -1,5 +1,5 @@
-//! Reads from the API server through one `kubectl proxy`. Tests poll often, and starting kubectl for each poll would take
-//! much of a small machine.
+//! Talks to the API server through one `kubectl proxy`. Tests poll often and go through many pods, and starting kubectl
+//! for each request would take much of a small machine.
 
 use std::{
     fs::File,
@@ -7,15 +7,15 @@ use std::{
     os::{fd::AsRawFd, unix::net::UnixStream},
 };
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, bail};
 use serde_json::Value;
 
 use super::Cluster;
-use crate::{process::PATIENCE, until};
+use crate::{pod::PODS, process::PATIENCE, until};
 
 /// The kinds that tests poll, and the path of their objects. Those of the default namespace are meant.
 const COLLECTIONS: [(&str, &str); 5] = [
-    ("pod", "/api/v1/namespaces/default/pods"),
+    ("pod", PODS),
     ("node", "/api/v1/nodes"),
     ("gpufraction", "/apis/aliquot.dev/v1alpha1/namespaces/default/gpufractions"),
     ("gpunode", "/apis/aliquot.dev/v1alpha1/gpunodes"),
@@ -45,20 +45,31 @@ impl Cluster {
     }
 
     pub(crate) fn read_text(&self, path: &str) -> anyhow::Result<String> {
-        let answer = io::read_to_string(self.send("GET", path, "")?)?;
+        self.request("GET", path, "")
+    }
+
+    /// Returns the body of the answer. If the API server refuses, the error has its message.
+    pub(crate) fn request(&self, method: &str, path: &str, json: &str) -> anyhow::Result<String> {
+        let answer = io::read_to_string(self.send(method, path, json)?)?;
         let (head, body) = answer.split_once("\r\n\r\n").context("the proxy gave no answer")?;
-        ensure!(head.split(' ').nth(1) == Some("200"), "GET {path} failed: {body}");
+        if !head.split(' ').nth(1).is_some_and(|code| code.starts_with('2')) {
+            let status: Value = body.parse().unwrap_or_default();
+            let (reason, message) = (&status["reason"], status["message"].as_str().unwrap_or(body));
+            bail!("{method} {path} failed ({reason}): {message}");
+        }
         Ok(body.trim().into())
     }
 
-    /// Sends a request as the administrator. The whole HTTP answer can be read from the result, up to its end.
+    /// Sends a request as the administrator. A `PATCH` is a server-side apply. The whole HTTP answer can be read from
+    /// the result, up to its end.
     pub fn send(&self, method: &str, path: &str, json: &str) -> anyhow::Result<UnixStream> {
         // The socket's own path may be too long for an address.
         let folder = File::open(&self.folder)?;
         let mut stream = UnixStream::connect(format!("/proc/self/fd/{}/api.sock", folder.as_raw_fd()))?;
         stream.set_read_timeout(Some(PATIENCE))?;
+        let kind = if method == "PATCH" { "apply-patch+yaml" } else { "json" };
         let headers =
-            format!("Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {}", json.len());
+            format!("Host: localhost\r\nContent-Type: application/{kind}\r\nContent-Length: {}", json.len());
         stream.write_all(format!("{method} {path} HTTP/1.0\r\n{headers}\r\n\r\n{json}").as_bytes())?;
         Ok(stream)
     }

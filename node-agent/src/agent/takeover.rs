@@ -52,5 +52,6 @@ pub(super) async fn hand_over(agent: &Arc<Agent>) -> anyhow::Result<()> {
 
 fn let_go(agent: &Agent) {
     agent.store.close();
+    agent.claim_files.close();
     agent.node_lock.release();
 }

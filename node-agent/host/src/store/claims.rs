@@ -15,7 +15,10 @@ use aliquot_model::{Claim, RequestId};
 use anyhow::{Context, ensure};
 use serde_json::{Value, json};
 
-use super::{grants::OPEN_GATE, json};
+use super::{
+    grants::{NOT_IN_CHARGE, OPEN_GATE},
+    json,
+};
 use crate::{
     files::{self, ignore_missing},
     lock,
@@ -31,8 +34,8 @@ pub struct ClaimFiles {
     /// The empty folder that the marker mounts come from. A pod cannot mount it without a `hostPath`, so it cannot
     /// forge a marker.
     marker_source: PathBuf,
-    /// What the folders should hold, by UID.
-    claims: Mutex<BTreeMap<String, Claim>>,
+    /// What the folders should hold, by UID. `None` unless this agent is in charge of the node.
+    claims: Mutex<Option<BTreeMap<String, Claim>>>,
 }
 
 impl ClaimFiles {
@@ -66,28 +69,43 @@ impl ClaimFiles {
         };
         let entries = self.folders.iter().flat_map(fs::read_dir).flatten().flatten();
         let mut claims = lock(&self.claims);
-        *claims = entries.filter_map(read).map(|claim| (claim.uid.clone(), claim)).collect();
-        claims.values().cloned().collect()
+        let found = entries.filter_map(read).map(|claim| (claim.uid.clone(), claim));
+        claims.insert(found.collect()).values().cloned().collect()
+    }
+
+    /// The next agent reads the files only once, so it would miss any change after this. A call of the kubelet that is
+    /// still under way then fails, and the kubelet repeats it with that agent.
+    pub fn close(&self) {
+        *lock(&self.claims) = None;
     }
 
     pub fn save(&self, claim: Claim) -> anyhow::Result<()> {
-        let mut claims = lock(&self.claims);
-        self.write(&claim).map(|()| _ = claims.insert(claim.uid.clone(), claim))
+        self.change(|claims| self.write(&claim).map(|()| _ = claims.insert(claim.uid.clone(), claim)))
     }
 
     pub fn remove(&self, uid: &str) -> anyhow::Result<()> {
-        let mut claims = lock(&self.claims);
-        claims.remove(uid);
-        self.paths(uid)?.iter().try_for_each(|path| {
-            ignore_missing(fs::remove_file(path)).with_context(|| format!("cannot remove {}", path.display()))
+        self.change(|claims| {
+            claims.remove(uid);
+            self.paths(uid)?.iter().try_for_each(|path| {
+                ignore_missing(fs::remove_file(path))
+                    .with_context(|| format!("cannot remove {}", path.display()))
+            })
         })
     }
 
     /// Writes again each file that does not say what it should.
     pub fn repair(&self) -> anyhow::Result<()> {
-        let claims = lock(&self.claims);
-        claims.values().try_for_each(|claim| self.write(claim))?;
-        Ok(ignore_missing(files::remove_unfinished(&self.folders[0]))?)
+        self.change(|claims| {
+            claims.values().try_for_each(|claim| self.write(claim))?;
+            Ok(ignore_missing(files::remove_unfinished(&self.folders[0]))?)
+        })
+    }
+
+    fn change(
+        &self,
+        change: impl FnOnce(&mut BTreeMap<String, Claim>) -> anyhow::Result<()>,
+    ) -> anyhow::Result<()> {
+        change(lock(&self.claims).as_mut().context(NOT_IN_CHARGE)?)
     }
 
     fn write(&self, claim: &Claim) -> anyhow::Result<()> {
@@ -128,6 +146,8 @@ fn marker_name(id: &RequestId) -> String {
 
 #[cfg(test)]
 mod tests {
+    use tempfile::TempDir;
+
     use super::*;
 
     // Never edit this: nodes hold records like it, and every later release must read them.
@@ -136,20 +156,46 @@ mod tests {
         "bookings": [{ "claimUid": "0a1b", "request": "gpu-0", "claimName": "own", "gpu": "GPU-1", "memory": "8Gi", "computePercent": 25 }]
     }"#;
 
+    fn claim() -> Claim {
+        json::decode(CLAIM_IN_FORMAT_1.as_bytes()).unwrap()
+    }
+
+    /// The files as an agent has them that has just taken charge, and the claims that it found.
+    fn next_agent(node: &TempDir) -> (ClaimFiles, Vec<Claim>) {
+        let files = ClaimFiles::new(node.path(), &node.path().join("cdi"));
+        let claims = files.load();
+        (files, claims)
+    }
+
     #[test]
     fn either_copy_brings_a_claim_back_and_a_removal_leaves_none() {
-        let claim: Claim = json::decode(CLAIM_IN_FORMAT_1.as_bytes()).unwrap();
-        let node = tempfile::tempdir().unwrap();
-        let next_agent = || ClaimFiles::new(node.path(), &node.path().join("cdi"));
-        next_agent().save(claim.clone()).unwrap();
-        for damaged in next_agent().paths("0a1b").unwrap() {
+        let node = TempDir::new().unwrap();
+        let (first, _) = next_agent(&node);
+        first.save(claim()).unwrap();
+        for damaged in first.paths("0a1b").unwrap() {
             fs::write(damaged, "{").unwrap();
-            let files = next_agent();
-            assert_eq!(files.load(), std::slice::from_ref(&claim));
+            let (files, claims) = next_agent(&node);
+            assert_eq!(claims, [claim()]);
             files.repair().unwrap();
         }
-        next_agent().remove("0a1b").unwrap();
-        assert_eq!(next_agent().load(), []);
+        next_agent(&node).0.remove("0a1b").unwrap();
+        assert_eq!(next_agent(&node).1, []);
+    }
+
+    #[test]
+    fn an_agent_that_has_handed_over_neither_prepares_nor_releases_nor_restores_a_claim() {
+        let node = TempDir::new().unwrap();
+        let (old, _) = next_agent(&node);
+        old.save(claim()).unwrap();
+        old.close();
+        old.save(Claim { uid: "late".into(), ..claim() }).unwrap_err();
+        old.remove("0a1b").unwrap_err();
+        let (new, claims) = next_agent(&node);
+        assert_eq!(claims, [claim()]);
+
+        new.remove("0a1b").unwrap();
+        old.repair().unwrap_err();
+        assert_eq!(next_agent(&node).1, []);
     }
 
     #[test]

@@ -32,6 +32,7 @@ use crate::{
 
 pub(super) const RECORD_FILE: &str = "node.json";
 pub(super) const OPEN_GATE: &str = "open-gate";
+pub(super) const NOT_IN_CHARGE: &str = "another agent is in charge of the node";
 
 pub struct Store {
     pub(super) root: PathBuf,
@@ -250,7 +251,7 @@ impl Store {
         &self,
         change: impl FnOnce(&mut Contents) -> anyhow::Result<T>,
     ) -> anyhow::Result<T> {
-        change(lock(&self.contents).as_mut().context("another agent is in charge of the node")?)
+        change(lock(&self.contents).as_mut().context(NOT_IN_CHARGE)?)
     }
 
     pub(super) fn make_folders(&self) -> anyhow::Result<()> {

@@ -231,6 +231,18 @@ impl Node {
         claims: &[(&str, u64)],
         utilization: Option<BTreeMap<Pid, u32>>,
     ) -> Vec<Kill> {
+        self.show_sample(free, processes, claims, utilization);
+        self.plan()
+    }
+
+    /// Shows the model GPU 0 half a second on, and does not plan.
+    pub(crate) fn show_sample(
+        &mut self,
+        free: u64,
+        processes: &[(&str, u64)],
+        claims: &[(&str, u64)],
+        utilization: Option<BTreeMap<Pid, u32>>,
+    ) {
         self.now += Duration::from_millis(500);
         self.state.gpus.slots[0].utilization_asked_at = Some(self.now);
         let job = &mut self.state.gpus.slots[0].job;
@@ -257,6 +269,5 @@ impl Node {
         };
         let ledgers = claims.iter().map(|&(name, amount)| (id(name), hints(amount))).collect();
         self.observe(Observation::GpuSampled { index: 0, sample: Ok(sample), ledgers });
-        self.plan()
     }
 }

@@ -246,3 +246,26 @@ fn note_change(state: &mut State, now: Time) {
     }
     state.review_soon(now);
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{
+        fixtures::{Node, description},
+        observation::Observation,
+    };
+
+    #[test]
+    fn the_gpus_are_counted_again_once_an_index_has_been_described() {
+        let mut node = Node::new();
+        let mut counts_after = |observation| {
+            node.observe(observation);
+            node.state.plan(node.now).actions.iter().any(|action| matches!(action, Action::ReadDriver { .. }))
+        };
+        let count = |gpu_count| Observation::Driver(Ok(Driver { version: "580.1".into(), gpu_count }));
+        counts_after(count(1));
+        assert!(!counts_after(count(2)));
+        // A GPU may have come back between the count and this, and would otherwise go unseen for seconds.
+        assert!(counts_after(Observation::GpuDescribed(description(1))));
+    }
+}

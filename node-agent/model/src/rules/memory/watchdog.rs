@@ -80,7 +80,7 @@ impl Offence {
 #[cfg(test)]
 mod tests {
     use crate::{
-        action::Kill,
+        action::{Action, Kill},
         fixtures::{Node, fraction, pod},
         prelude::*,
     };
@@ -111,6 +111,16 @@ mod tests {
     fn a_spike_or_use_within_the_margin_is_no_offence() {
         let kills = watch(&mut capped(), &[&[5000], &[1000], &[5000], &[1064], &[1064], &[1064]]);
         assert_eq!(kills.concat(), []);
+    }
+
+    #[test]
+    fn a_gpu_is_read_sooner_while_a_container_on_it_is_above_its_limit() {
+        for (used, is_read) in [(1000, false), (5000, true)] {
+            let mut node = capped();
+            node.show_sample(0, &[("ours", used)], &[], None);
+            let actions = node.state.plan(node.now + Duration::from_millis(250)).actions;
+            assert_eq!(actions.iter().any(|action| matches!(action, Action::ReadGpu(_))), is_read, "{used}");
+        }
     }
 
     #[test]

@@ -2,9 +2,11 @@
 //!
 //! Each GPU is one device with three capacities, and each claim on it consumes a part of them.
 
+mod pods;
 mod shape;
 
 use k8s_openapi::api::resource::v1::ResourceClaimTemplate;
+pub use pods::{claim_names, extended_claim};
 use serde_json::{Value, json};
 pub use shape::Shape;
 

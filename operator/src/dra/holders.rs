@@ -1,9 +1,12 @@
-//! The kubelet needs the agent to release a claim, so the agents must not go while a pod holds one.
+//! Which pods hold claims on Aliquot's GPUs.
 
 use std::collections::BTreeSet;
 
-use aliquot_crds::{condition::first_few, dra::DRIVER};
-use k8s_openapi::api::resource::v1::ResourceClaim;
+use aliquot_crds::{
+    condition::first_few,
+    dra::{DRIVER, claim_names},
+};
+use k8s_openapi::api::{core::v1::Pod, resource::v1::ResourceClaim};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 
 use crate::cluster;
@@ -16,6 +19,7 @@ use crate::cluster;
 )]
 pub(crate) struct ClaimsHeld(BTreeSet<String>);
 
+/// The kubelet needs the agent to release a claim, so the agents must not go while a pod holds one.
 pub(crate) async fn check_no_claim_is_held(client: Client) -> anyhow::Result<()> {
     let claims = match cluster::list(&Api::<ResourceClaim>::all(client), &ListParams::default()).await {
         Err(kube::Error::Api(status)) if status.code == 404 => vec![],
@@ -25,6 +29,20 @@ pub(crate) async fn check_no_claim_is_held(client: Client) -> anyhow::Result<()>
     if pods.is_empty() { Ok(()) } else { Err(ClaimsHeld(pods).into()) }
 }
 
+pub(super) async fn holds_a_claim(client: Client, namespace: &str, pod: &str) -> kube::Result<bool> {
+    // The operator may list pods, but not get them.
+    let named = ListParams::default().fields(&format!("metadata.name={pod}"));
+    let pods = cluster::list(&Api::<Pod>::namespaced(client.clone(), namespace), &named).await?;
+    let claims = Api::<ResourceClaim>::namespaced(client, namespace);
+    for name in pods.first().map(claim_names).into_iter().flatten().cloned().collect::<Vec<_>>() {
+        if claims.get_opt(&name).await?.as_ref().and_then(holders).is_some() {
+            return Ok(true);
+        }
+    }
+    Ok(false)
+}
+
+/// `None` unless the claim has one of Aliquot's GPUs.
 fn holders(claim: &ResourceClaim) -> Option<Vec<String>> {
     let (status, namespace) = (claim.status.as_ref()?, claim.namespace()?);
     let results = status.allocation.as_ref()?.devices.as_ref()?.results.as_ref()?;

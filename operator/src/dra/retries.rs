@@ -12,6 +12,7 @@ use kube::{
 };
 use serde_json::json;
 
+use super::holders::holds_a_claim;
 use crate::{cluster, pod::PodOutline};
 
 pub(crate) const RETRIED_AT: &str = "aliquot.dev/retried-at";
@@ -45,20 +46,26 @@ pub(super) async fn run(client: Client) {
         tokio::time::sleep(delay).await;
         let (namespace, pod) =
             (event.metadata.namespace.unwrap_or_default(), event.involved_object.name.unwrap_or_default());
-        if let Err(error) = retry(client.clone(), &namespace, &pod).await {
+        if let Err(error) = retry_if_ours(client.clone(), &namespace, &pod).await {
             tracing::warn!(namespace, pod, %error, "cannot have a pod tried again");
         }
     };
     events.for_each_concurrent(None, answer).await;
 }
 
-/// How long to wait before a retry, or `None` to leave the pod to the kubelet. A failure is ours if its message has
-/// our name, which may be in the claim's name, the driver's name or the agent's refusal.
+/// The Event's message cannot tell whose pod it is, because the kubelet's own errors may name no driver.
+async fn retry_if_ours(client: Client, namespace: &str, pod: &str) -> kube::Result<()> {
+    if holds_a_claim(client.clone(), namespace, pod).await? {
+        retry(client, namespace, pod).await
+    } else {
+        Ok(())
+    }
+}
+
+/// How long to wait before a retry, or `None` to leave the pod to the kubelet.
 fn delay_after(event: &Event, now: Timestamp) -> Option<Duration> {
     let (count, age) = (event.count.unwrap_or(1), now.duration_since(event.last_timestamp.as_ref()?.0));
-    let is_due = count <= MOST_RETRIES
-        && age.unsigned_abs() < STALE_AFTER
-        && event.message.as_ref()?.contains("aliquot");
+    let is_due = count <= MOST_RETRIES && age.unsigned_abs() < STALE_AFTER;
     is_due.then(|| LONGEST_DELAY.min(Duration::from_millis(250 << count.max(0))))
 }
 
@@ -67,17 +74,17 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_our_recent_failures_are_retried_and_ever_more_slowly() {
-        let delay = |message: &str, count: i32, time: &str| {
-            let event = json!({ "metadata": {}, "involvedObject": {}, "message": message, "count": count, "lastTimestamp": time });
+    fn only_recent_failures_are_retried_and_ever_more_slowly() {
+        let delay = |count: i32, time: &str| {
+            let event =
+                json!({ "metadata": {}, "involvedObject": {}, "count": count, "lastTimestamp": time });
             delay_after(&serde_json::from_value(event).unwrap(), "2030-01-01T12:00:01Z".parse().unwrap())
                 .map(|delay| delay.as_millis())
         };
-        let (ours, now) = ("fetch ResourceClaim pod-aliquot-main-x", "2030-01-01T12:00:00Z");
         assert_eq!(
-            [1, 2, 12, 13].map(|count| delay(ours, count, now)),
+            [1, 2, 12, 13].map(|count| delay(count, "2030-01-01T12:00:00Z")),
             [Some(500), Some(1000), Some(8000), None]
         );
-        assert_eq!([delay("another driver", 1, now), delay(ours, 1, "2030-01-01T11:58:00Z")], [None; 2]);
+        assert_eq!(delay(1, "2030-01-01T11:58:00Z"), None);
     }
 }

@@ -1,7 +1,8 @@
 //! Claims that users write, and pods that ask for `nvidia.com/gpu`.
 
+use anyhow::ensure;
 use serde_json::{Value, json};
-use testbed::{Cluster, PodPlan};
+use testbed::{Cluster, Pod, PodPlan, until};
 
 use super::{config_condition, waits_because};
 use crate::{
@@ -46,6 +47,35 @@ fn a_claim_caps_its_containers_at_what_it_consumed() -> Outcome {
             .create()?;
     wait_for_text(&cluster, "why seatless", "add seats: 1000")?;
     drop(seatless);
+    cluster.kubectl("delete resourceclaims --all").map(drop)
+}
+
+#[test(stock_scheduler)]
+fn a_pod_is_tried_again_after_a_failure_that_names_no_driver_only_if_its_claim_is_ours() -> Outcome {
+    let cluster = cluster();
+    let stranger = write_claim(&cluster, "stranger", "gpu.example.com", &json!({}))?.create()?;
+    let ours = write_claim(&cluster, "ours", "gpu.aliquot.dev", &json!({ "memory": "1Gi" }))?.start()?;
+    let retried_at =
+        |pod: &Pod<'_>| anyhow::Ok(pod.object()?["metadata"]["annotations"]["aliquot.dev/retried-at"].take());
+    let before = retried_at(&ours)?;
+
+    // The second failure of a pod is retried later than the first, so the stranger's turn is over when ours comes.
+    let now = cluster.on_node("date -u +%FT%TZ")?;
+    for (name, count) in [(&stranger.name, 1), (&ours.name, 2)] {
+        let event = json!({
+            "apiVersion": "v1", "kind": "Event", "metadata": { "name": format!("{name}.failed") },
+            "involvedObject": { "kind": "Pod", "namespace": "default", "name": name },
+            "reason": "FailedPrepareDynamicResources", "count": count, "lastTimestamp": now,
+            "message": format!("fetch ResourceClaim {name}: no relationship found between node 'node1' and this object"),
+        });
+        cluster.apply(&event.to_string())?;
+    }
+    until("our pod is tried again", || {
+        ensure!(retried_at(&ours)? != before, "its annotation is still {before}");
+        Ok(())
+    })?;
+    assert_eq!(retried_at(&stranger)?, Value::Null);
+    drop((ours, stranger));
     cluster.kubectl("delete resourceclaims --all").map(drop)
 }
 

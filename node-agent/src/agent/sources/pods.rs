@@ -2,7 +2,12 @@
 
 use std::{collections::BTreeMap, mem, pin::pin, time::Duration};
 
-use aliquot_crds::{Annotations, annotations::GPU_GROUP_LABEL, decode::Decoded, dra::EXTENDED_RESOURCE};
+use aliquot_crds::{
+    Annotations,
+    annotations::GPU_GROUP_LABEL,
+    decode::Decoded,
+    dra::{EXTENDED_RESOURCE, claim_names, extended_claim},
+};
 use aliquot_host::processes::time_since_boot;
 use aliquot_model::Observation;
 use futures::StreamExt;
@@ -128,20 +133,6 @@ fn gets_gpu_from_kubelet(container: &Container) -> bool {
 fn has_limit(container: &Container, start_of_name: &str) -> bool {
     let mut limits = container.resources.iter().flat_map(|resources| resources.limits.iter().flatten());
     limits.any(|(name, amount)| name.starts_with(start_of_name) && amount.0 != "0")
-}
-
-/// The claim that the scheduler has made for a pod that asks for `nvidia.com/gpu`.
-fn extended_claim(pod: &Pod) -> Option<&String> {
-    Some(&pod.status.as_ref()?.extended_resource_claim_status.as_ref()?.resource_claim_name)
-}
-
-fn claim_names(pod: &Pod) -> impl Iterator<Item = &String> {
-    let existing = pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten());
-    let generated = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
-    let names = existing
-        .map(|claim| &claim.resource_claim_name)
-        .chain(generated.map(|claim| &claim.resource_claim_name));
-    names.flatten().chain(extended_claim(pod))
 }
 
 #[cfg(test)]

@@ -117,8 +117,10 @@ fn run(task: Task) -> anyhow::Result<ExitCode> {
             Command::new(workspace().join("target/release/bench")).args(names).run()?;
         }
         Task::Chaos { seed, faults, sabotage, choice } => {
-            let (cluster, mut table) =
-                (start_bare(build()?, &chaos::plan("chaos", choice.scheduler))?, Table::default());
+            let (cluster, mut table) = (
+                start_bare(build()?, &chaos::plan(&format!("chaos-{seed}"), choice.scheduler))?,
+                Table::default(),
+            );
             chaos::prepare(&cluster)?;
             if sabotage {
                 chaos::sabotage(&cluster)?;

@@ -44,8 +44,15 @@ pub(super) fn start(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::Resu
         &format!("--kubeconfig={name}.kubeconfig"),
         &format!("--node-ip={address}"),
     ];
-    cluster.daemon(&format!("kubelet{number}"), Some(number), &[&env, &kubelet[..]].concat())?;
-    until("the kubelet has registered", || cluster.kubectl(&format!("get node {name}")))?;
+    let daemon = format!("kubelet{number}");
+    cluster.daemon(&daemon, Some(number), &[&env, &kubelet[..]].concat())?;
+    until("the kubelet has registered", || {
+        // With DRA, kubelet 1.34 can crash on a data race before it registers. On a real node systemd restarts it.
+        if !cluster.is_running(&daemon) {
+            cluster.start_again(&daemon)?;
+        }
+        cluster.kubectl(&format!("get node {name}"))
+    })?;
     cluster.daemon(
         &format!("proxy{number}"),
         Some(number),

@@ -17,11 +17,6 @@ const BOTH_FREE: [&str; 2] = ["time-slicing"; 2];
 fn the_slice_the_classes_and_a_claims_files_come_back_and_a_rollout_fails_no_pod() -> Outcome {
     let cluster = cluster();
     let pod = cluster.pod("resident").limit("2Gi").mode("sm-sharing").start()?;
-    cluster.kubectl("delete resourceslices,deviceclasses --all")?;
-    cluster.stop_daemon("kubelet1", "TERM")?;
-    cluster.start_again("kubelet1")?;
-    wait_for_devices(&cluster, &["sm-sharing", "time-slicing"])?;
-
     cluster.kubectl("rollout restart daemonset/aliquot-agent --namespace=aliquot")?;
     let newcomers =
         (0..8).map(|number| cluster.pod(&format!("new{number}")).limit("1Gi").never_restarted().create());
@@ -32,6 +27,14 @@ fn the_slice_the_classes_and_a_claims_files_come_back_and_a_rollout_fails_no_pod
         assert_eq!(newcomer.total_mebibytes()?, 1024);
     }
     cluster.daemon_pod("aliquot-agent")?;
+
+    // This must follow the rollout. A kubelet that has just started reports the agent as not ready, and a rollout would
+    // then delete that agent without waiting for its successor.
+    cluster.kubectl("delete resourceslices,deviceclasses --all")?;
+    cluster.stop_daemon("kubelet1", "TERM")?;
+    cluster.start_again("kubelet1")?;
+    wait_for_devices(&cluster, &["sm-sharing", "time-slicing"])?;
+    assert_eq!(cluster.pod("latecomer").limit("1Gi").start()?.total_mebibytes()?, 1024);
 
     cluster.on_node("rm /run/cdi/gpu.aliquot.dev-*")?;
     restart(&cluster, &pod)?;

@@ -10,6 +10,23 @@ use crate::{
     shared::{Admin, Outcome, cluster},
 };
 
+/// A device that the scheduler can allocate, and whose driver runs on no node.
+const OTHER_DRIVER: &str = r#"
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata: {name: gpu.example.com}
+spec: {selectors: [{cel: {expression: device.driver == "gpu.example.com"}}]}
+---
+apiVersion: resource.k8s.io/v1
+kind: ResourceSlice
+metadata: {name: gpu.example.com}
+spec:
+  driver: gpu.example.com
+  allNodes: true
+  pool: {name: example, generation: 1, resourceSliceCount: 1}
+  devices: [{name: gpu0}]
+"#;
+
 fn write_claim<'a>(
     cluster: &'a Cluster,
     name: &str,
@@ -53,29 +70,29 @@ fn a_claim_caps_its_containers_at_what_it_consumed() -> Outcome {
 #[test(stock_scheduler)]
 fn a_pod_is_tried_again_after_a_failure_that_names_no_driver_only_if_its_claim_is_ours() -> Outcome {
     let cluster = cluster();
+    cluster.apply(OTHER_DRIVER)?;
     let stranger = write_claim(&cluster, "stranger", "gpu.example.com", &json!({}))?.create()?;
+    stranger.event("FailedPrepareDynamicResources")?;
     let ours = write_claim(&cluster, "ours", "gpu.aliquot.dev", &json!({ "memory": "1Gi" }))?.start()?;
     let retried_at =
         |pod: &Pod<'_>| anyhow::Ok(pod.object()?["metadata"]["annotations"]["aliquot.dev/retried-at"].take());
     let before = retried_at(&ours)?;
 
-    // The second failure of a pod is retried later than the first, so the stranger's turn is over when ours comes.
-    let now = cluster.on_node("date -u +%FT%TZ")?;
-    for (name, count) in [(&stranger.name, 1), (&ours.name, 2)] {
-        let event = json!({
-            "apiVersion": "v1", "kind": "Event", "metadata": { "name": format!("{name}.failed") },
-            "involvedObject": { "kind": "Pod", "namespace": "default", "name": name },
-            "reason": "FailedPrepareDynamicResources", "count": count, "lastTimestamp": now,
-            "message": format!("fetch ResourceClaim {name}: no relationship found between node 'node1' and this object"),
-        });
-        cluster.apply(&event.to_string())?;
-    }
+    // The stranger failed first, and a second failure waits longer, so the stranger's turn is over when ours comes.
+    let event = json!({
+        "apiVersion": "v1", "kind": "Event", "metadata": { "name": "ours.failed" },
+        "involvedObject": { "kind": "Pod", "namespace": "default", "name": ours.name },
+        "reason": "FailedPrepareDynamicResources", "count": 2, "lastTimestamp": cluster.on_node("date -u +%FT%TZ")?,
+        "message": "fetch ResourceClaim ours: no relationship found between node 'node1' and this object",
+    });
+    cluster.apply(&event.to_string())?;
     until("our pod is tried again", || {
         ensure!(retried_at(&ours)? != before, "its annotation is still {before}");
         Ok(())
     })?;
     assert_eq!(retried_at(&stranger)?, Value::Null);
     drop((ours, stranger));
+    cluster.kubectl("delete deviceclass/gpu.example.com resourceslice/gpu.example.com")?;
     cluster.kubectl("delete resourceclaims --all").map(drop)
 }
 

@@ -237,10 +237,13 @@ impl Drop for Pod<'_> {
     fn drop(&mut self) {
         if self.cluster.request("DELETE", &format!("{PODS}/{}", self.name), "").is_ok() {
             // This waits for the deletion, so that the pod's booking is free for the next pod.
-            _ = until("the pod is gone", || {
-                let is_going = |pod: Value| pod["metadata"]["deletionTimestamp"].is_string();
-                ensure!(!self.object().is_ok_and(is_going), "it is still there");
-                Ok(())
+            _ = until("the pod is gone", || match self.object() {
+                Err(error) if error.to_string().contains("NotFound") => Ok(()),
+                // A pod that is not being deleted is a new one of the same name.
+                pod => {
+                    ensure!(pod?["metadata"]["deletionTimestamp"].is_null(), "it is still there");
+                    Ok(())
+                }
             });
         }
     }

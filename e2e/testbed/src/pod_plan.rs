@@ -198,17 +198,17 @@ impl<'a> PodPlan<'a> {
     }
 
     pub fn create(self) -> anyhow::Result<Pod<'a>> {
-        let name = self.manifest["metadata"]["name"].as_str().unwrap_or_default();
-        let path = format!("{PODS}/{name}?fieldManager=testbed&fieldValidation=Strict");
+        let path = format!("{PODS}/{}?fieldManager=testbed&fieldValidation=Strict", self.name());
         self.cluster.request("PATCH", &path, &self.manifest.to_string())?;
         Ok(self.into_pod())
     }
 
     fn into_pod(self) -> Pod<'a> {
-        Pod {
-            cluster: self.cluster,
-            name: self.manifest["metadata"]["name"].as_str().unwrap_or_default().into(),
-        }
+        Pod { cluster: self.cluster, name: self.name().into() }
+    }
+
+    fn name(&self) -> &str {
+        self.manifest["metadata"]["name"].as_str().unwrap_or_default()
     }
 
     /// Creates the pod and waits until it runs.

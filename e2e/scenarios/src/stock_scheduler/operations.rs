@@ -31,8 +31,7 @@ fn the_slice_the_classes_and_a_claims_files_come_back_and_a_rollout_fails_no_pod
     // This must follow the rollout. A kubelet that has just started reports the agent as not ready, and a rollout would
     // then delete that agent without waiting for its successor.
     cluster.kubectl("delete resourceslices,deviceclasses --all")?;
-    cluster.stop_daemon("kubelet1", "TERM")?;
-    cluster.start_again("kubelet1")?;
+    cluster.restart_kubelet(1)?;
     wait_for_devices(&cluster, &["sm-sharing", "time-slicing"])?;
     assert_eq!(cluster.pod("latecomer").limit("1Gi").start()?.total_mebibytes()?, 1024);
 

@@ -184,6 +184,10 @@ impl Cluster {
         node::start_containerd(self, node)
     }
 
+    pub fn restart_kubelet(&self, node: u32) -> anyhow::Result<()> {
+        node::restart_kubelet(self, node)
+    }
+
     /// Kills a pod's sandbox. The kubelet then makes a new one, as it does after a reboot.
     pub fn kill_sandbox(&self, node: u32, pod: &str) -> anyhow::Result<()> {
         let ctr =

@@ -44,20 +44,39 @@ pub(super) fn start(cluster: &Cluster, plan: &Plan, number: u32) -> anyhow::Resu
         &format!("--kubeconfig={name}.kubeconfig"),
         &format!("--node-ip={address}"),
     ];
-    let daemon = format!("kubelet{number}");
-    cluster.daemon(&daemon, Some(number), &[&env, &kubelet[..]].concat())?;
-    until("the kubelet has registered", || {
-        // With DRA, kubelet 1.34 can crash on a data race before it registers. On a real node systemd restarts it.
-        if !cluster.is_running(&daemon) {
-            cluster.start_again(&daemon)?;
-        }
-        cluster.kubectl(&format!("get node {name}"))
-    })?;
+    cluster.daemon(&format!("kubelet{number}"), Some(number), &[&env, &kubelet[..]].concat())?;
+    wait_for_registration(cluster, number, 0)?;
     cluster.daemon(
         &format!("proxy{number}"),
         Some(number),
         &[&env, &["kube-proxy", "--config=/etc/kube-proxy.json"][..]].concat(),
     )
+}
+
+pub(super) fn restart_kubelet(cluster: &Cluster, number: u32) -> anyhow::Result<()> {
+    let daemon = format!("kubelet{number}");
+    cluster.stop_daemon(&daemon, "TERM")?;
+    let earlier = registrations(cluster, &daemon)?;
+    cluster.start_again(&daemon)?;
+    wait_for_registration(cluster, number, earlier)
+}
+
+fn wait_for_registration(cluster: &Cluster, number: u32, earlier: usize) -> anyhow::Result<()> {
+    let daemon = format!("kubelet{number}");
+    until("the kubelet has registered", || {
+        // With DRA, kubelet 1.34 can crash on a data race before it registers. On a real node systemd restarts it.
+        if !cluster.is_running(&daemon) {
+            cluster.start_again(&daemon)?;
+        }
+        ensure!(registrations(cluster, &daemon)? > earlier, "its log does not say so");
+        Ok(())
+    })
+}
+
+/// The Node object outlives a kubelet, so only the log shows that a new one has registered.
+fn registrations(cluster: &Cluster, kubelet: &str) -> anyhow::Result<usize> {
+    let log = fs::read_to_string(cluster.folder.join(format!("logs/{kubelet}.log")))?;
+    Ok(log.matches("Successfully registered node").count())
 }
 
 pub(super) fn start_containerd(cluster: &Cluster, number: u32) -> anyhow::Result<()> {

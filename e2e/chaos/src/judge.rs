@@ -105,14 +105,19 @@ impl Judge {
         self.pods.get(name).is_some_and(|pod| pod.node.is_some())
     }
 
-    pub(crate) fn examine(&mut self, books: &Books, now: Instant) -> anyhow::Result<()> {
+    pub(crate) fn examine(
+        &mut self,
+        books: &Books,
+        now: Instant,
+        start_was_cancelled: impl Fn(&Holding) -> bool,
+    ) -> anyhow::Result<()> {
         self.tally.samples += 1;
         for holding in books.holdings.iter().filter(|holding| !holding.pod.is_empty()) {
             ensure!(!holding.reports_wrong_result, "{} found its data changed", holding.pod);
             self.tally.spilled.extend(holding.has_spilled.then_some(holding.pid));
         }
         self.check_limits(books, now)?;
-        self.check_survival(books)?;
+        self.check_survival(books, start_was_cancelled)?;
         check_groups(&books.holdings)
     }
 
@@ -156,19 +161,27 @@ impl Judge {
         Ok(())
     }
 
-    fn check_survival(&mut self, books: &Books) -> anyhow::Result<()> {
+    fn check_survival(
+        &mut self,
+        books: &Books,
+        start_was_cancelled: impl Fn(&Holding) -> bool,
+    ) -> anyhow::Result<()> {
         let server_on = |node| books.mps_servers.get(&node).copied();
         let gone =
             self.protected.extract_if(.., |pid, _| books.holdings.iter().all(|holding| holding.pid != *pid));
-        for (pid, (Holding { pod: name, node, cgroup, .. }, server)) in gone {
-            let Some(pod) = self.pods.get(&name).filter(|pod| !pod.may_end && !self.doomed.contains(&cgroup))
+        for (pid, (holding, server)) in gone {
+            let Holding { pod: name, node, cgroup, .. } = &holding;
+            let Some(pod) = self.pods.get(name).filter(|pod| !pod.may_end && !self.doomed.contains(cgroup))
             else {
                 continue;
             };
             let lost_its_server =
-                pod.kind == Kind::Sharing && (server.is_none() || server != server_on(node));
-            ensure!(lost_its_server, "{name} kept to its share, and its process {pid} was stopped");
-            self.tally.lost_with_mps += 1;
+                pod.kind == Kind::Sharing && (server.is_none() || server != server_on(*node));
+            ensure!(
+                lost_its_server || start_was_cancelled(&holding),
+                "{name} kept to its share, and its process {pid} was stopped"
+            );
+            self.tally.lost_with_mps += u64::from(lost_its_server);
         }
         for holding in &books.holdings {
             if self.pods.get(&holding.pod).is_some_and(|pod| pod.kind.keeps_to_its_share()) {

@@ -9,6 +9,7 @@ mod judge;
 mod kind;
 mod leftovers;
 mod oddities;
+mod starts;
 mod statuses;
 mod workload;
 
@@ -22,7 +23,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::Context;
+use anyhow::{Context, ensure};
 use fastrand::Rng;
 use testbed::{Cluster, Plan, Run, Scheduler, Table};
 
@@ -94,8 +95,9 @@ pub fn run(cluster: &Cluster, options: &Options, table: &mut Table) -> anyhow::R
     let times = thread::scope(|scope| {
         scope.spawn(|| {
             while !is_over.load(Relaxed) && !trial.has_failed() {
-                let verdict =
-                    books::read(cluster).and_then(|books| trial.judge().examine(&books, Instant::now()));
+                let start_was_cancelled = |holding: &_| starts::was_cancelled(cluster, holding);
+                let verdict = books::read(cluster)
+                    .and_then(|books| trial.judge().examine(&books, Instant::now(), start_was_cancelled));
                 trial.note(verdict.and_then(|()| faults::revive_daemons(&trial)));
                 thread::sleep(SAMPLE_INTERVAL);
             }
@@ -134,6 +136,8 @@ impl Trial<'_> {
             faults::inflict(self, rng, faults);
             faults_have_ended.store(true, Relaxed);
         });
+        // No daemon is revived after a failure, so waiting would only age the logs that explain it.
+        ensure!(!self.has_failed(), "a promise was broken");
         let recovery = self.wait_for_kubernetes()?;
         let mut passed_once = BTreeSet::new();
         let truth = self.time("every status is true", || statuses::check(self, &mut passed_once))?;

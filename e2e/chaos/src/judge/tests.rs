@@ -1,5 +1,8 @@
 use super::*;
 
+/// The cgroup of a container whose start the kubelet cancelled.
+const CANCELLED: &str = "cancelled";
+
 /// A judge that expects a pod `one` of this kind, and an sm-sharing pod `other`.
 fn judge(kind: Kind) -> Judge {
     let mut judge = Judge::new(Duration::from_secs(1));
@@ -18,7 +21,7 @@ fn verdict(judge: &mut Judge, readings: &[(&[Holding], u32)]) -> String {
             watchdogs: [((0, 0), 9)].into(),
             runtimes: [0].into(),
         };
-        judge.examine(&books, start + Duration::from_secs(second))
+        judge.examine(&books, start + Duration::from_secs(second), |holding| holding.cgroup == CANCELLED)
     });
     result.map_or_else(|error| error.to_string(), |()| "fine".into())
 }
@@ -40,6 +43,7 @@ fn each_broken_promise_is_caught_and_each_excuse_allowed() {
     let over = [Holding { mebibytes: 101, ..within_its_limit() }];
     let over_on_failed_gpu = [Holding { gpu: 1, ..over[0].clone() }];
     let unadjusted = [Holding { has_our_mounts: false, ..over[0].clone() }];
+    let cancelled = [Holding { cgroup: CANCELLED.into(), pid: 2, ..within_its_limit() }];
     let beside =
         |pieces| [within_its_limit(), Holding { pod: "other".into(), pid: 2, pieces, ..within_its_limit() }];
     for (kind, readings, expected) in [
@@ -50,6 +54,8 @@ fn each_broken_promise_is_caught_and_each_excuse_allowed() {
         (Kind::Rogue, &[(&over, 1), (&over, 1), (&over, 1)], "above its limit for 2.0s"),
         (Kind::Rogue, &[(&over_on_failed_gpu[..], 1); 3], "fine"),
         (Kind::Steady, &[(&within, 1), (&[], 2)], "was stopped"),
+        (Kind::Steady, &[(&cancelled, 1), (&[], 1)], "fine"),
+        (Kind::Steady, &[(&cancelled, 1), (&within, 1), (&[], 1)], "was stopped"),
         (Kind::Sharing, &[(&within, 1), (&[], 1)], "was stopped"),
         (Kind::Sharing, &[(&within, 1), (&[], 2)], "fine"),
         (Kind::Plain, &[(&unadjusted, 1), (&[], 1)], "was stopped"),

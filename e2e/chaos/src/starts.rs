@@ -1,7 +1,5 @@
 //! What containerd's log says of a container's start.
 
-use std::fs;
-
 use anyhow::Context;
 use testbed::Cluster;
 
@@ -10,8 +8,9 @@ use crate::books::Holding;
 /// A kubelet that exits while it starts a container cancels the call. containerd then kills that container, although
 /// its program may already be on a GPU. It logs this only after the kill, so the answer has to be waited for.
 pub(crate) fn was_cancelled(cluster: &Cluster, holding: &Holding) -> bool {
-    let log = cluster.folder().join(format!("logs/containerd{}.log", holding.node));
-    let read = || cancelled_in(&fs::read_to_string(&log)?, &holding.cgroup).context("its log has no result");
+    let daemon = format!("containerd{}", holding.node);
+    let read =
+        || cancelled_in(&cluster.daemon_log(&daemon)?, &holding.cgroup).context("its log has no result");
     testbed::until("containerd has answered for the container's start", read).unwrap_or(false)
 }
 

@@ -75,8 +75,7 @@ fn wait_for_registration(cluster: &Cluster, number: u32, earlier: usize) -> anyh
 
 /// The Node object outlives a kubelet, so only the log shows that a new one has registered.
 fn registrations(cluster: &Cluster, kubelet: &str) -> anyhow::Result<usize> {
-    let log = fs::read_to_string(cluster.folder.join(format!("logs/{kubelet}.log")))?;
-    Ok(log.matches("Successfully registered node").count())
+    Ok(cluster.daemon_log(kubelet)?.matches("Successfully registered node").count())
 }
 
 pub(super) fn start_containerd(cluster: &Cluster, number: u32) -> anyhow::Result<()> {

@@ -33,6 +33,11 @@ impl Cluster {
         setsid.args(["--fork", "sh", "-c", script, name]).args(words).read().map(drop)
     }
 
+    /// Everything that a daemon has printed, over all of its restarts.
+    pub fn daemon_log(&self, daemon: &str) -> anyhow::Result<String> {
+        Ok(fs::read_to_string(self.folder.join(format!("logs/{daemon}.log")))?)
+    }
+
     /// Sends a signal to one of the cluster's own programs, such as `containerd1` or `api-server`.
     pub fn signal(&self, daemon: &str, signal: &str) -> anyhow::Result<()> {
         self.signal_process(self.pid_of(daemon)?, signal)

@@ -40,11 +40,16 @@ def allocate(program: Program) -> bool:
 
 
 def rate(program: Program, start: float, end: float) -> float:
+    """Batches a second, from the first that finishes within the span to the last.
+
+    A small share finishes so few that a count over the whole span would be off by a large part of one.
+    """
     finished = []
     while time.time() < end:
         program.work()
-        finished.append(time.time())
-    return sum(start <= moment <= end for moment in finished) / (end - start)
+        if start <= (now := time.time()) <= end:
+            finished.append(now)
+    return (len(finished) - 1) / (finished[-1] - finished[0])
 
 
 def answer(program: Program, words: list[str]) -> object:

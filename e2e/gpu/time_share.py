@@ -8,6 +8,7 @@ import itertools
 import sys
 from collections.abc import Callable
 from ctypes import byref, c_char_p, c_int, c_void_p
+from functools import partial
 
 from census import check, cuda
 from own_turn import time_slice
@@ -15,6 +16,7 @@ from time_driver import launch_timer
 from timing import serve
 
 LIBCUDAS_SLICE = 2048
+RUNS = 5
 
 
 def past_the_partition_library(name: bytes, *arguments: object) -> None:
@@ -28,31 +30,28 @@ def main() -> None:
     check(cuda.cuInit(0))
     check(cuda.cuDevicePrimaryCtxRetain(byref(own), 0))
     check(cuda.cuCtxSetCurrent(own))
-    switches: list[Callable[[], object]]
+    timer = launch_timer(cuda, RUNS)
+    sides: list[tuple[Callable[[], object], Callable[[], str]]]
     if sys.argv[1] == "time-slicing":
         short = time_slice()
         assert short != LIBCUDAS_SLICE
-        switches = [lambda: time_slice(LIBCUDAS_SLICE), lambda: time_slice(short)]
+        # Both sides launch on one stream, because two streams differ in speed by themselves.
+        sides = [(partial(time_slice, length), timer) for length in (LIBCUDAS_SLICE, short)]
     else:
         past_the_partition_library(b"cuDevicePrimaryCtxRetain", byref(whole), 0)
         assert whole.value != own.value
-        switches = [
-            lambda: past_the_partition_library(b"cuCtxSetCurrent", whole),
-            lambda: check(cuda.cuCtxSetCurrent(own)),
-        ]
-    sides = []
-    for switch in switches:
-        switch()
-        sides.append((switch, launch_timer(cuda, runs=5)))
+        use_whole = partial(past_the_partition_library, b"cuCtxSetCurrent", whole)
+        use_whole()
+        sides = [(use_whole, launch_timer(cuda, RUNS)), (lambda: check(cuda.cuCtxSetCurrent(own)), timer)]
     # Each side goes first as often as second.
     orders = itertools.cycle([(0, 1), (1, 0)])
 
     def turn(_: str) -> str:
         figures = {}
         for side in next(orders):
-            switch, timer = sides[side]
+            switch, measure = sides[side]
             switch()
-            figures[side] = timer()
+            figures[side] = measure()
         return f"{figures[0]} | {figures[1]}"
 
     serve(turn)

@@ -15,7 +15,8 @@ const DRIVER_TURNS: usize = 21;
 const DECODE_BATCHES: usize = 5;
 const DECODE_PAIRS_IN_A_BATCH: usize = 21;
 const DECODE_TURNS: usize = 41;
-const SHARE_TURNS: usize = 200;
+const SHARE_PROCESSES: usize = 21;
+const SHARE_TURNS: usize = 40;
 
 /// The answers of the plain pod and of the guarded one.
 type Turn = [String; 2];
@@ -61,19 +62,23 @@ pub(super) fn of_the_thread(rig: &Rig, table: &mut Table) -> anyhow::Result<()> 
     guarantees::switch(rig, false)
 }
 
-/// One process can do without its share for a moment, so here both sides have the same memory layout.
+/// One process can do without its share for a moment, so here each process is both sides.
 pub(super) fn of_shares(rig: &Rig, table: &mut Table) -> anyhow::Result<()> {
     for mode in ["time-slicing", "sm-sharing"] {
         let pod = rig.python_pod("timed").limit("4Gi").mode(mode).share("25%").start()?;
-        let mut session = pod.session(&format!("python3 /checks/time_share.py {mode}"))?;
-        session.answer()?;
-        let turn = |_| {
-            let answer = session.ask("")?;
-            Ok(<[&str; 2]>::from(answer.split_once('|').context("the answer has one side")?).map(Into::into))
-        };
-        let turns = (0..SHARE_TURNS).map(turn).collect::<anyhow::Result<Vec<Turn>>>()?;
+        let mut turns: Vec<Turn> = vec![];
+        for _ in 0..SHARE_PROCESSES {
+            let mut session = pod.session(&format!("python3 /checks/time_share.py {mode}"))?;
+            session.answer()?;
+            for _ in 0..SHARE_TURNS {
+                let answer = session.ask("")?;
+                let (without, with) = answer.split_once('|').context("the answer has one side")?;
+                turns.push([without.into(), with.into()]);
+            }
+        }
         for name in ["kernel", "graph"] {
-            compare(table, turns.chunks(1), name, &format!("{mode}: {name} launch"), Goal::Percent(1.0))?;
+            let what = format!("{mode}: {name} launch");
+            compare(table, turns.chunks(SHARE_TURNS), name, &what, Goal::Percent(1.0))?;
         }
     }
     Ok(())

@@ -27,13 +27,20 @@ pub(crate) fn run(filters: &[String]) -> anyhow::Result<()> {
         crate::generate::check(&assets)?;
         step("unit tests", &mut cargo("test --locked --release --workspace"))?;
     }
-    let cluster_tests = || cargo("test --locked --release --workspace --test cluster -- --test-threads=4");
     if !filters.is_empty() {
         return step("cluster tests", cluster_tests().args(filters));
     }
     // There are two runs because in a single one, each thread would keep two clusters alive: one for each scheduler.
     step("cluster tests under the stock scheduler", cluster_tests().arg(STOCK_SCHEDULER))?;
     step("the other cluster tests", cluster_tests().args(["--skip", STOCK_SCHEDULER]))
+}
+
+fn cluster_tests() -> Command {
+    let mut command = cargo("test --locked --release --workspace --test cluster -- --test-threads=5");
+    // Most of a cluster is written in Go. With several clusters on few cores, these settings save much of the time that
+    // it spends on collecting garbage and on waking threads.
+    command.envs([("GOGC", "400"), ("GOMAXPROCS", "1")]);
+    command
 }
 
 fn lint() -> anyhow::Result<()> {

@@ -229,7 +229,9 @@ impl Cluster {
     /// program to run.
     fn enter(&self, cgroup: &str, directory: &Path) -> Command {
         let mut command = Command::new("sh");
-        command.env_clear().envs(std::env::vars_os().filter(|(name, _)| name == "TERM"));
+        let inherited =
+            ["TERM", "GOGC", "GOMAXPROCS"].into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        command.env_clear().envs(inherited);
         command
             .env("PATH", self.assets.search_path(self.folder.join("bin")))
             .env("HOME", &self.folder)

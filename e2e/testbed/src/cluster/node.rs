@@ -64,10 +64,6 @@ pub(super) fn restart_kubelet(cluster: &Cluster, number: u32) -> anyhow::Result<
 fn wait_for_registration(cluster: &Cluster, number: u32, earlier: usize) -> anyhow::Result<()> {
     let daemon = format!("kubelet{number}");
     until("the kubelet has registered", || {
-        // With DRA, kubelet 1.34 can crash on a data race before it registers. On a real node systemd restarts it.
-        if !cluster.is_running(&daemon) {
-            cluster.start_again(&daemon)?;
-        }
         ensure!(registrations(cluster, &daemon)? > earlier, "its log does not say so");
         Ok(())
     })

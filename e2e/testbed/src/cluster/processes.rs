@@ -28,8 +28,14 @@ impl Cluster {
     }
 
     pub(super) fn detach(mut setsid: Command, name: &str, words: &[&str]) -> anyhow::Result<()> {
-        // The script writes the PID file before it closes its output, so the file exists when `read` returns.
-        let script = r#"echo $$ >"$0.pid"; exec "$@" </dev/null >>"logs/$0.log" 2>&1"#;
+        // Each script writes the PID file before it closes its output, so the file exists when `read` returns.
+        let script = if name.starts_with("kubelet") {
+            // Kubelet 1.34 can panic on races of its own: at its start with DRA, and at a forced deletion when pods
+            // have no cgroups. On a real node systemd restarts it.
+            include_str!("../../cluster/supervise.sh")
+        } else {
+            r#"echo $$ >"$0.pid"; exec "$@" </dev/null >>"logs/$0.log" 2>&1"#
+        };
         setsid.args(["--fork", "sh", "-c", script, name]).args(words).read().map(drop)
     }
 

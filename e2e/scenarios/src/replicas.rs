@@ -8,7 +8,7 @@ use testbed::{Cluster, until};
 use crate::shared::{Admin, Outcome, cluster};
 
 fn leader(cluster: &Cluster) -> anyhow::Result<String> {
-    let lease = cluster.get("lease/aliquot-operator --namespace=aliquot")?;
+    let lease = cluster.read("/apis/coordination.k8s.io/v1/namespaces/aliquot/leases/aliquot-operator")?;
     Ok(lease["spec"]["holderIdentity"].as_str().context("nobody leads")?.into())
 }
 

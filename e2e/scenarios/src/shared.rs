@@ -2,13 +2,11 @@
 
 use anyhow::{Context, ensure};
 use serde_json::Value;
-use testbed::{Assets, Cluster, Plan, Pod, PodPlan, Run, Variant, until};
+use testbed::{Assets, Cluster, Plan, Pod, PodPlan, Run, Variant, aliquots_condition, until};
 
 pub(crate) use crate::pool::{cluster, scheduler};
 
 pub(crate) type Outcome = anyhow::Result<()>;
-
-const NODE_CONDITION: &str = "gpu-fractioning.nvidia.com/Ready";
 
 /// A cluster without Aliquot that no other test uses.
 pub(crate) fn own_cluster(name: &str, variant: Option<Variant>) -> anyhow::Result<Cluster> {
@@ -59,10 +57,7 @@ impl Admin for Cluster {
 
     fn node_condition(&self, reason: Option<&str>) -> anyhow::Result<Value> {
         until(&format!("the node condition is {reason:?}"), || {
-            let node = self.get("node/node1")?;
-            let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
-            let condition =
-                conditions.find(|condition| condition["type"] == NODE_CONDITION).cloned().unwrap_or_default();
+            let condition = aliquots_condition(&self.get("node/node1")?);
             ensure!(condition["reason"].as_str() == reason, "it is {condition}");
             Ok(condition)
         })
@@ -70,9 +65,8 @@ impl Admin for Cluster {
 
     fn daemon_pod(&self, name: &str) -> anyhow::Result<Value> {
         until(&format!("one {name} pod is ready"), || {
-            let pods = self
-                .get(&format!("pods --namespace=aliquot --selector=app.kubernetes.io/name={name}"))?["items"]
-                .take();
+            let path = format!("/api/v1/namespaces/aliquot/pods?labelSelector=app.kubernetes.io/name={name}");
+            let pods = self.read(&path)?["items"].take();
             ensure!(
                 pods[1].is_null() && pods[0]["metadata"]["deletionTimestamp"].is_null(),
                 "one is being replaced"

@@ -25,7 +25,7 @@ mod variant;
 
 pub use assets::{Assets, HOST_IMAGE, PROBE_IMAGE, UNGUARDING_LIBRARY};
 pub use builds::{build_product, cargo, workspace};
-pub use cluster::{Cluster, Plan, Process};
+pub use cluster::{Cluster, Plan, Process, aliquots_condition};
 pub use estimate::Estimate;
 pub use figures::{figure, kibibytes};
 pub use gpus::Gpus;

@@ -14,10 +14,12 @@ use super::Cluster;
 use crate::{pod::PODS, process::PATIENCE, until};
 
 /// The kinds that tests poll, and the path of their objects. Those of the default namespace are meant.
-const COLLECTIONS: [(&str, &str); 5] = [
+const COLLECTIONS: [(&str, &str); 7] = [
     ("pod", PODS),
     ("node", "/api/v1/nodes"),
     ("gpufraction", "/apis/aliquot.dev/v1alpha1/namespaces/default/gpufractions"),
+    ("job", "/apis/batch/v1/namespaces/default/jobs"),
+    ("gpufractionpolicy", "/apis/aliquot.dev/v1alpha1/namespaces/default/gpufractionpolicies"),
     ("gpunode", "/apis/aliquot.dev/v1alpha1/gpunodes"),
     ("gpufractioningconfig", "/apis/gpu-fractioning.kai.scheduler/v1alpha1/gpufractioningconfigs"),
 ];

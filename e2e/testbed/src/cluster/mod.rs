@@ -24,7 +24,7 @@ use std::{
 use anyhow::{Context, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-pub use self::processes::Process;
+pub use self::{processes::Process, product::aliquots_condition};
 use crate::{Assets, Gpus, Run, Scheduler, Variant, host, until};
 
 const NAMESPACES: &str = include_str!("../../cluster/namespaces.sh");
@@ -229,8 +229,9 @@ impl Cluster {
     /// program to run.
     fn enter(&self, cgroup: &str, directory: &Path) -> Command {
         let mut command = Command::new("sh");
-        let inherited =
-            ["TERM", "GOGC", "GOMAXPROCS"].into_iter().filter_map(|name| Some((name, std::env::var_os(name)?)));
+        let inherited = ["TERM", "GOGC", "GOMAXPROCS"]
+            .into_iter()
+            .filter_map(|name| Some((name, std::env::var_os(name)?)));
         command.env_clear().envs(inherited);
         command
             .env("PATH", self.assets.search_path(self.folder.join("bin")))

@@ -3,10 +3,19 @@
 use std::fs;
 
 use anyhow::{Context, ensure};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{Cluster, Process};
-use crate::{Run, Scheduler, until};
+use crate::{Run, Scheduler, pod::PODS, until};
+
+/// The condition that Aliquot keeps on this Node object, or null if it has none.
+pub fn aliquots_condition(node: &Value) -> Value {
+    let mut conditions = node["status"]["conditions"].as_array().into_iter().flatten();
+    conditions
+        .find(|condition| condition["type"] == "gpu-fractioning.nvidia.com/Ready")
+        .cloned()
+        .unwrap_or_default()
+}
 
 impl Cluster {
     /// Installs the chart with these arguments to Helm, and waits until the scheduler could place a pod on every node.
@@ -54,8 +63,11 @@ impl Cluster {
             let nodes = if self.scheduler == Scheduler::Both { "node2" } else { "--all" };
             self.kubectl(&format!("wait gpunodes {nodes} --timeout=0 --for=condition=DraReady"))?;
         }
-        self.kubectl("wait nodes --all --timeout=0 --for=condition=gpu-fractioning.nvidia.com/Ready")
-            .map(drop)
+        for node in self.read("/api/v1/nodes")?["items"].as_array().context("there is no node")? {
+            let condition = aliquots_condition(node);
+            ensure!(condition["status"] == "True", "{} says {condition}", node["metadata"]["name"]);
+        }
+        Ok(())
     }
 
     /// Fails until every operator replica is up to date, and admission does what the config says.
@@ -65,8 +77,12 @@ impl Cluster {
         ensure!(counts == [&operator["spec"]["replicas"]; 3], "the operator is rolling out");
         let prefix = config["fractioningAgent"]["annotationPrefix"].as_str().unwrap_or_default();
         let key = format!("{}.trial.gpu-memory.limit", prefix.trim_end_matches('.'));
-        let trial = format!("run trial --image=none --dry-run=server --output=json --annotations={key}=1Gi");
-        let (gated, admission) = (self.kubectl(&trial)?.contains("aliquot-gate"), &config["admission"]);
+        let trial = json!({
+            "metadata": { "name": "trial", "annotations": { key: "1Gi" } },
+            "spec": { "containers": [{ "name": "trial", "image": "none" }] },
+        });
+        let admitted = self.request("POST", &format!("{PODS}?dryRun=All"), &trial.to_string())?;
+        let (gated, admission) = (admitted.contains("aliquot-gate"), &config["admission"]);
         ensure!(
             gated == (admission["enabled"] == true && admission["gate"] == true),
             "admission is not as configured"

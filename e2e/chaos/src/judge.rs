@@ -16,6 +16,9 @@ use crate::{
 
 /// The piece that nobody may reserve. A process whose pieces lack it runs on reserved groups.
 const LEFT_OVER: u64 = 1 << 15;
+/// The watchdog leaves a container alone up to this many MiB above its limit. On a full card, a program that goes
+/// round the guard can stay there for long.
+const WATCHDOG_MARGIN: u64 = 64;
 
 pub(crate) struct Judge {
     watchdog_delay: Duration,
@@ -144,7 +147,7 @@ impl Judge {
                     let is_known = |holding: &&&Holding| {
                         !pod.grant_was_damaged || books.runtimes.contains(&holding.node)
                     };
-                    let holding = own.first().filter(is_known).filter(|_| used > limit);
+                    let holding = own.first().filter(is_known).filter(|_| used > limit + WATCHDOG_MARGIN);
                     let watchdog =
                         holding.and_then(|holding| books.watchdogs.get(&(holding.node, holding.gpu)));
                     let earlier = pod.over_since.filter(|(_, earlier)| Some(earlier) == watchdog);
@@ -153,7 +156,10 @@ impl Judge {
                     let time = now - since;
                     self.tally.excesses += u64::from(earlier.is_none());
                     self.tally.longest_excess = self.tally.longest_excess.max(time);
-                    ensure!(time <= self.watchdog_delay, "{name} has been above its limit for {time:.1?}");
+                    ensure!(
+                        time <= self.watchdog_delay,
+                        "{name} holds {used} MiB, and has been above its limit for {time:.1?}"
+                    );
                 }
                 _ => ensure!(used <= limit, "{name} holds {used} MiB, above its limit of {limit}"),
             }

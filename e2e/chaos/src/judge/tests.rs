@@ -40,7 +40,8 @@ fn within_its_limit() -> Holding {
 #[test]
 fn each_broken_promise_is_caught_and_each_excuse_allowed() {
     let within = [within_its_limit()];
-    let over = [Holding { mebibytes: 101, ..within_its_limit() }];
+    let [just_over, at_the_margin, over] =
+        [101, 164, 165].map(|mebibytes| [Holding { mebibytes, ..within_its_limit() }]);
     let over_on_failed_gpu = [Holding { gpu: 1, ..over[0].clone() }];
     let unadjusted = [Holding { has_our_mounts: false, ..over[0].clone() }];
     let cancelled = [Holding { cgroup: CANCELLED.into(), pid: 2, ..within_its_limit() }];
@@ -48,10 +49,11 @@ fn each_broken_promise_is_caught_and_each_excuse_allowed() {
         |pieces| [within_its_limit(), Holding { pod: "other".into(), pid: 2, pieces, ..within_its_limit() }];
     for (kind, readings, expected) in [
         (Kind::Steady, &[(&within[..], 1)][..], "fine"),
-        (Kind::Steady, &[(&over, 1)], "above its limit of 100"),
+        (Kind::Steady, &[(&just_over, 1)], "above its limit of 100"),
         (Kind::Steady, &[(&unadjusted, 1)], "was not adjusted"),
         (Kind::Rogue, &[(&over, 1), (&over, 1), (&[], 1), (&over, 1)], "fine"),
         (Kind::Rogue, &[(&over, 1), (&over, 1), (&over, 1)], "above its limit for 2.0s"),
+        (Kind::Rogue, &[(&at_the_margin[..], 1); 3], "fine"),
         (Kind::Rogue, &[(&over_on_failed_gpu[..], 1); 3], "fine"),
         (Kind::Steady, &[(&within, 1), (&[], 2)], "was stopped"),
         (Kind::Steady, &[(&cancelled, 1), (&[], 1)], "fine"),
@@ -70,7 +72,7 @@ fn each_broken_promise_is_caught_and_each_excuse_allowed() {
 
 #[test]
 fn a_damaged_grant_is_no_excuse_while_the_runtime_is_awake() {
-    let (mut judge, over) = (judge(Kind::Rogue), [Holding { mebibytes: 101, ..within_its_limit() }]);
+    let (mut judge, over) = (judge(Kind::Rogue), [Holding { mebibytes: 165, ..within_its_limit() }]);
     judge.note_damage(0);
     assert!(verdict(&mut judge, &[(&over[..], 1); 3]).ends_with("above its limit for 2.0s"));
 }

@@ -9,6 +9,7 @@ mod judge;
 mod kind;
 mod leftovers;
 mod oddities;
+mod recovery;
 mod starts;
 mod statuses;
 mod workload;
@@ -114,10 +115,7 @@ pub fn run(cluster: &Cluster, options: &Options, table: &mut Table) -> anyhow::R
     table.begin("chaos");
     table.note(format_args!("faults, with seed {}", options.seed), options.faults);
     trial.judge().report(table, options.faults >= 200);
-    table.note(
-        "from the last fault until Kubernetes runs plain pods and a Deployment, s",
-        recovery.as_secs() + 1,
-    );
+    table.note("from the last fault until Kubernetes itself has recovered, s", recovery.as_secs() + 1);
     table.at_most("from then until every status is true, s", truth.as_secs() + 1, 60);
     table.at_most("from the last pod's deletion until nothing is left, s", tidiness.as_secs() + 1, 60);
     Ok(())
@@ -138,37 +136,12 @@ impl Trial<'_> {
         });
         // No daemon is revived after a failure, so waiting would only age the logs that explain it.
         ensure!(!self.has_failed(), "a promise was broken");
-        let recovery = self.wait_for_kubernetes()?;
+        let recovery = recovery::wait_for_kubernetes(self.cluster)?;
         let mut passed_once = BTreeSet::new();
         let truth = self.time("every status is true", || statuses::check(self, &mut passed_once))?;
         self.judge().expect_every_pod_to_end();
         self.cluster.kubectl("delete pods --all --wait=false")?;
         Ok([recovery, truth, self.time("nothing is left", || leftovers::check(self.cluster))?])
-    }
-
-    /// After many faults its own watches back off for up to two minutes, and no status can be ahead of them.
-    fn wait_for_kubernetes(&self) -> anyhow::Result<Duration> {
-        let started = Instant::now();
-        let plan = |node| {
-            let selector = serde_json::json!({ "kubernetes.io/hostname": format!("node{node}") });
-            self.cluster.pod(&format!("canary{node}")).spec("nodeSelector", selector)
-        };
-        let canaries = NODES.map(|node| testbed::until("the API server is back", || plan(node).create()));
-        let canaries = canaries.into_iter().collect::<anyhow::Result<Vec<_>>>()?;
-        for canary in &canaries {
-            canary.wait_until_running().or_else(|_| canary.wait_until_running())?;
-        }
-        eprintln!("Kubernetes runs plain pods again after {:.0?}.", started.elapsed());
-
-        // The controller manager has watches of its own, and it writes the status of the operator's Deployment.
-        let mut deployment = testbed::workload("Deployment", &self.cluster.pod("canary"));
-        deployment["metadata"]["namespace"] = "kube-system".into();
-        testbed::until("the API server takes a Deployment", || self.cluster.apply(&deployment.to_string()))?;
-        self.cluster.kubectl(
-            "wait deployment/canary --namespace=kube-system --for=condition=Available --timeout=3m",
-        )?;
-        self.cluster.kubectl("delete deployment/canary --namespace=kube-system --wait=false")?;
-        Ok(started.elapsed())
     }
 
     /// How long it takes until `check` passes, unless the run fails first.
